@@ -1,0 +1,1 @@
+//! A content-addressed, copy-on-write block store.

@@ -1,0 +1,1 @@
+//! Runs the daemon on machines without hardware virtualization.

@@ -1,0 +1,1 @@
+//! The agent inside every sandbox, and its protocol.

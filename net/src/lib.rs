@@ -1,0 +1,1 @@
+//! The guests' user-mode network and egress policy.

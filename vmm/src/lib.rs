@@ -1,0 +1,1 @@
+//! A minimal virtual machine monitor on KVM.
