@@ -1,0 +1,117 @@
+//! The folder of built things, shared between homes and processes.
+//!
+//! An entry is a folder named for its recipe. It appears whole and synced, or not at all, and never changes
+//! afterwards. Of several processes that want a missing entry, one builds it while the others wait.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::error::{At, Error};
+use crate::progress::Task;
+
+pub(crate) struct Cache {
+    pub(crate) folder: PathBuf,
+    /// Locks do not reach out of the emulated host, so nothing is built there.
+    pub(crate) read_only: bool,
+}
+
+impl Cache {
+    /// The entry for a recipe, which must hold everything that `build`'s result depends on.
+    pub(crate) fn entry(
+        &self,
+        name: &str,
+        recipe: &[&[u8]],
+        task: &Task,
+        build: impl FnOnce(&Path) -> Result<(), Error>,
+    ) -> Result<PathBuf, Error> {
+        let name = format!("{name}-{}", fingerprint(recipe));
+        let entry = self.folder.join(&name);
+        if entry.exists() {
+            return Ok(entry);
+        }
+        if self.read_only {
+            return Err(Error::NotCached(name));
+        }
+
+        let work = self.folder.join("building");
+        fs::create_dir_all(&work).at("creating", &work)?;
+        let lock_path = work.join(format!("{name}.lock"));
+        let lock = File::create(&lock_path).at("creating", &lock_path)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                task.step("waiting for another build of it", 0);
+                lock.lock()
+            }
+            result => result.map_err(io::Error::from),
+        }
+        .at("locking", &lock_path)?;
+        if entry.exists() {
+            return Ok(entry);
+        }
+
+        let partial = work.join(&name);
+        if partial.exists() {
+            fs::remove_dir_all(&partial).at("removing", &partial)?;
+        }
+        fs::create_dir(&partial).at("creating", &partial)?;
+        let result = build(&partial)
+            .and_then(|()| sync_tree(&partial).at("syncing", &partial))
+            .and_then(|()| fs::rename(&partial, &entry).at("renaming", &partial));
+        if result.is_err() {
+            // What this leaves, the next attempt removes.
+            let _ = fs::remove_dir_all(&partial);
+        }
+        result.map(|()| entry)
+    }
+}
+
+pub(crate) fn fingerprint(parts: &[&[u8]]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(&part.len().to_le_bytes()).update(part);
+    }
+    hasher.finalize().to_hex()[..16].to_owned()
+}
+
+/// One `syncfs` costs less than an `fsync` for each of a tree's thousands of files.
+fn sync_tree(folder: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(folder)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+    use crate::Progress;
+
+    #[test]
+    fn each_recipe_is_built_once_and_a_failure_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache { folder: folder.path().into(), read_only: false };
+        let task = Progress::none().task("thing");
+        let failed = cache.entry("thing", &[b"a"], &task, |out| {
+            fs::write(out.join("half"), "").unwrap();
+            Err(Error::NoCache)
+        });
+        assert!(failed.is_err());
+
+        let builds = AtomicUsize::new(0);
+        let get = |recipe: &[u8]| {
+            let build = |out: &Path| {
+                builds.fetch_add(1, Ordering::Relaxed);
+                fs::write(out.join("whole"), recipe).at("writing", out)
+            };
+            let entry = cache.entry("thing", &[recipe], &task, build).unwrap();
+            assert_eq!(fs::read_dir(&entry).unwrap().count(), 1);
+            assert_eq!(fs::read(entry.join("whole")).unwrap(), recipe);
+        };
+        std::thread::scope(|scope| {
+            for recipe in [b"a", b"a", b"b", b"a", b"b", b"a"] {
+                scope.spawn(|| get(recipe));
+            }
+        });
+        assert_eq!(builds.into_inner(), 2);
+    }
+}

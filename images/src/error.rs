@@ -1,0 +1,51 @@
+//! What can go wrong while building an image.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{doing} {}", path.display())]
+    Io { doing: &'static str, path: PathBuf, source: io::Error },
+    #[error("there is no folder for the cache: set SLIPWAY_CACHE or HOME")]
+    NoCache,
+    #[error(
+        "mmdebstrap is not installed, and slipway needs it to fetch Debian: run `sudo apt-get install mmdebstrap uidmap`"
+    )]
+    NoMmdebstrap,
+    #[error(
+        "building an image without root needs user namespaces, the `uidmap` package, and a range for this \
+         user in /etc/subuid and /etc/subgid: {0}"
+    )]
+    NoUserNamespace(String),
+    #[error("{program} failed: {output}")]
+    Program { program: &'static str, output: String },
+    #[error("Debian's kernel package is not as expected: {0}")]
+    Kernel(String),
+    /// The fault is in what the user gave.
+    #[error("{0}")]
+    BadImage(String),
+    /// The process that builds for the emulated host failed, or went away.
+    #[error("{0}")]
+    Builder(String),
+    #[error("{0} is not in the cache")]
+    NotCached(String),
+}
+
+impl Error {
+    /// This error and its sources, on one line.
+    pub(crate) fn chain(error: &dyn std::error::Error) -> String {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}
+
+pub(crate) trait At<T> {
+    fn at(self, doing: &'static str, path: impl AsRef<Path>) -> Result<T, Error>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, doing: &'static str, path: impl AsRef<Path>) -> Result<T, Error> {
+        self.map_err(|source| Error::Io { doing, path: path.as_ref().to_owned(), source })
+    }
+}
