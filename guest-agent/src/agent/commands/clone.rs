@@ -153,7 +153,11 @@ fn become_program(Shared { plan, argv, envp, .. }: &Shared) -> Result<Infallible
 fn set_up(plan: &Plan) -> rustix::io::Result<()> {
     // SAFETY: these are bare system calls on a set that lives through them, and install no handler.
     unsafe {
-        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        // Rust ignores the first. Outside a guest, whoever started the agent may have ignored the others.
+        let ignored = [libc::SIGPIPE, libc::SIGHUP, libc::SIGINT];
+        for &signal in &ignored[..if plan.cgroup.is_some() { 1 } else { 3 }] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
     }
     rustix::process::setsid()?;
