@@ -1,0 +1,209 @@
+//! The io_uring, restricted to reading, writing, syncing and polling descriptors that the process holds.
+//!
+//! An operation owns its file and its list of buffers until it completes, and dropping the ring waits for all.
+
+#![expect(unsafe_code, reason = "the kernel is given pointers")]
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use io_uring::register::Restriction;
+use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{IoUring, opcode, squeue};
+use slab::Slab;
+
+use super::buffers::{Buffers, MAX_PARTS};
+
+const ENTRIES: u32 = 256;
+/// Marks the `user_data` of a poll, which has no slot.
+const POLL: u64 = 1 << 63;
+const POLL_REMOVE: u64 = 1 << 62;
+
+#[derive(Clone, Copy)]
+pub(super) enum Action {
+    Read,
+    Write,
+    /// A write that is on stable storage when it completes.
+    WriteDurably,
+    Sync,
+}
+
+pub(super) struct Operation<T> {
+    pub(super) action: Action,
+    pub(super) file: Arc<File>,
+    pub(super) offset: u64,
+    pub(super) buffers: Buffers,
+    pub(super) job: T,
+}
+
+pub(super) enum Completion<T> {
+    /// With the bytes moved, or an errno.
+    Done(Operation<T>, Result<u64, i32>),
+    /// The polled descriptor may be readable.
+    Polled,
+}
+
+pub(super) struct Ring<T> {
+    ring: IoUring,
+    operations: Slab<Operation<T>>,
+    /// Entries that the kernel has not been given. It never has more than its completion queue holds.
+    backlog: VecDeque<squeue::Entry>,
+    in_kernel: usize,
+    /// The `user_data` of the poll that is waiting.
+    poll: Option<u64>,
+    polls: u64,
+}
+
+impl<T> Ring<T> {
+    pub(super) fn new() -> io::Result<Self> {
+        let ring = IoUring::builder().setup_r_disabled().setup_submit_all().build(ENTRIES)?;
+        let mut allowed = [
+            opcode::Read::CODE,
+            opcode::Readv::CODE,
+            opcode::Write::CODE,
+            opcode::Writev::CODE,
+            opcode::Fsync::CODE,
+            opcode::PollAdd::CODE,
+            opcode::PollRemove::CODE,
+        ]
+        .map(Restriction::sqe_op);
+        ring.submitter().register_restrictions(&mut allowed)?;
+        ring.submitter().register_enable_rings()?;
+        Ok(Self {
+            ring,
+            operations: Slab::new(),
+            backlog: VecDeque::new(),
+            in_kernel: 0,
+            poll: None,
+            polls: 0,
+        })
+    }
+
+    pub(super) fn push(&mut self, operation: Operation<T>) {
+        let (fd, offset) = (Fd(operation.file.as_raw_fd()), operation.offset);
+        let flags = if matches!(operation.action, Action::WriteDurably) { libc::RWF_DSYNC } else { 0 };
+        // A list of several parts is on the heap, so it stays put when the operation moves into its slot.
+        // One that is too long is cut, and its caller carries on as after any short transfer.
+        let entry = match (operation.action, operation.buffers.parts()) {
+            (Action::Sync, _) => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            (Action::Read, [one]) => {
+                opcode::Read::new(fd, one.iov_base.cast(), one.iov_len as u32).offset(offset).build()
+            }
+            (Action::Read, many) => {
+                opcode::Readv::new(fd, many.as_ptr(), many.len().min(MAX_PARTS) as u32).offset(offset).build()
+            }
+            (_, [one]) => opcode::Write::new(fd, one.iov_base.cast(), one.iov_len as u32)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+            (_, many) => opcode::Writev::new(fd, many.as_ptr(), many.len().min(MAX_PARTS) as u32)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+        };
+        self.backlog.push_back(entry.user_data(self.operations.insert(operation) as u64));
+    }
+
+    /// Asks for one [`Completion::Polled`] when `fd` is readable. It goes ahead of any backlog.
+    pub(super) fn poll(&mut self, fd: BorrowedFd<'_>) {
+        self.stop_polling();
+        self.polls += 1;
+        self.poll = Some(POLL | self.polls);
+        let entry = opcode::PollAdd::new(Fd(fd.as_raw_fd()), libc::POLLIN as u32).build();
+        self.backlog.push_front(entry.user_data(POLL | self.polls));
+    }
+
+    /// Lets go of the polled descriptor, which the kernel would otherwise hold open.
+    pub(super) fn stop_polling(&mut self) {
+        let Some(poll) = self.poll.take() else { return };
+        match self.backlog.iter().position(|entry| entry.get_user_data() == poll) {
+            Some(unsent) => drop(self.backlog.remove(unsent)),
+            None => self.backlog.push_front(opcode::PollRemove::new(poll).build().user_data(POLL_REMOVE)),
+        }
+    }
+
+    /// Gives the kernel what it has room for, then with `wait` sleeps until something completes.
+    pub(super) fn submit(&mut self, wait: bool) {
+        loop {
+            let mut queue = self.ring.submission();
+            while self.in_kernel < 2 * ENTRIES as usize
+                && let Some(entry) = self.backlog.front()
+                // SAFETY: the entry's slot in `operations` owns its file and its list of buffers until it is
+                // reaped, `Buffers` keeps the memory valid meanwhile, and `Drop` reaps everything.
+                && unsafe { queue.push(entry) }.is_ok()
+            {
+                self.backlog.pop_front();
+                self.in_kernel += 1;
+            }
+            let last = self.backlog.is_empty() || self.in_kernel == 2 * ENTRIES as usize;
+            let queued = queue.len();
+            drop(queue);
+            let wait = wait && last && self.in_kernel > 0;
+            if queued == 0 && !wait {
+                return;
+            }
+            match self.ring.submit_and_wait(wait.into()) {
+                Ok(taken) if taken >= queued && last => return,
+                Ok(_) => {}
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ENOMEM)) => {}
+                // The kernel may still write to buffers, so nothing may unwind or carry on.
+                Err(error) => {
+                    eprintln!("the disk's io_uring failed: {error}");
+                    std::process::abort();
+                }
+            }
+        }
+    }
+
+    pub(super) fn reap(&mut self) -> Option<Completion<T>> {
+        loop {
+            let entry = self.ring.completion().next()?;
+            self.in_kernel -= 1;
+            let key = entry.user_data();
+            if self.poll.take_if(|poll| *poll == key).is_some() {
+                return Some(Completion::Polled);
+            } else if key & (POLL | POLL_REMOVE) != 0 {
+                continue;
+            }
+            let operation = self.operations.remove(key as usize);
+            match entry.result() {
+                // Work is cancelled when the thread that submitted it ends, and a Disk may change threads.
+                errno if errno == -libc::ECANCELED || errno == -libc::EINTR => self.push(operation),
+                result => {
+                    return Some(Completion::Done(operation, u64::try_from(result).map_err(|_| -result)));
+                }
+            }
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.operations.is_empty()
+    }
+
+    /// Whether [`Ring::submit`] would give the kernel anything.
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty() && self.in_kernel < 2 * ENTRIES as usize
+    }
+}
+
+impl<T> AsFd for Ring<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring owns this descriptor, and outlives the borrow.
+        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+    }
+}
+
+impl<T> Drop for Ring<T> {
+    fn drop(&mut self) {
+        self.stop_polling();
+        self.backlog.retain(|entry| entry.get_user_data() == POLL_REMOVE);
+        while self.in_kernel > 0 {
+            self.submit(true);
+            self.in_kernel -= self.ring.completion().count();
+        }
+    }
+}

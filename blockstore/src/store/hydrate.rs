@@ -1,0 +1,176 @@
+//! Fetching the rest of an attached disk in the background: first its start-up set, then all that its tree names.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::Semaphore;
+
+use super::fill::requests;
+use super::packs::Outage;
+use super::tree::Marks;
+use super::volume::Shared;
+use crate::format::block_set::BlockSet;
+use crate::{BLOCK_SIZE, Error, PackId, Result, Root};
+
+/// How many background requests the host has in flight. While a guest waits for a miss, it has one.
+const LANES: u32 = 8;
+/// How long a cold start has the link to itself, unless it says sooner that it is done.
+const HEAD_START: Duration = Duration::from_secs(3);
+/// How long evictions are gathered before the disk is counted again.
+const RECOUNT_AFTER: Duration = Duration::from_millis(250);
+
+/// How much of a volume's base is in the local cache.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Hydration {
+    pub present_bytes: u64,
+    /// Zero until the tree has been read.
+    pub total_bytes: u64,
+    pub state: HydrationState,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum HydrationState {
+    #[default]
+    Running,
+    Complete,
+    /// The cache cannot hold the rest or has been emptied, or hydration is off. The rest is fetched on demand.
+    CacheFull,
+    /// Something is missing from the bucket, or damaged.
+    Failed,
+}
+
+impl Hydration {
+    /// From 0 to 100, which it reaches only when complete.
+    pub fn percent(&self) -> u8 {
+        match self.state {
+            HydrationState::Complete => 100,
+            _ => (self.present_bytes * 100)
+                .checked_div(self.total_bytes)
+                .map_or(0, |share| share.min(99) as u8),
+        }
+    }
+}
+
+/// Lets misses go ahead of background requests.
+pub(super) struct Traffic {
+    misses: AtomicUsize,
+    lanes: Semaphore,
+}
+
+impl Default for Traffic {
+    fn default() -> Self {
+        Self { misses: 0.into(), lanes: Semaphore::new(LANES as usize) }
+    }
+}
+
+pub(super) struct Demand<'a>(&'a Traffic);
+
+impl Traffic {
+    /// Counts a miss for as long as the result is kept.
+    pub(super) fn demand(&self) -> Demand<'_> {
+        self.misses.fetch_add(1, Relaxed);
+        Demand(self)
+    }
+}
+
+impl Drop for Demand<'_> {
+    fn drop(&mut self) {
+        self.0.misses.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Shared {
+    pub(super) fn start_hydration(self: &Arc<Self>) {
+        if !std::mem::replace(&mut self.state.lock().hydrating, true) {
+            self.spawn(self.clone().hydrate());
+        }
+    }
+
+    async fn hydrate(self: Arc<Self>) {
+        let mut base = self.base.subscribe();
+        let root = *base.borrow_and_update();
+        let cold = self.store.load_startup(root).await;
+        self.warmed.cancel();
+        if cold {
+            let _started = tokio::time::timeout(HEAD_START, self.started.cancelled()).await;
+        }
+        loop {
+            let root = *base.borrow_and_update();
+            let fetch = self.store.0.config.hydrate && !self.state.lock().lost_for_space;
+            let state = tokio::select! {
+                state = self.store.patiently(Outage::WaitOut, || self.pass(root, fetch)) => state,
+                _ = base.changed() => continue,
+            };
+            let state = state.unwrap_or_else(|error| {
+                tracing::error!(disk = self.id, error = error.report(), "hydration failed");
+                HydrationState::Failed
+            });
+            self.hydration.send_modify(|hydration| hydration.state = state);
+            tokio::select! {
+                _ = base.changed() => {}
+                () = self.lost.notified() => tokio::time::sleep(RECOUNT_AFTER).await,
+            }
+        }
+    }
+
+    /// Counts what the cache has of `root`, and with `fetch` brings as much of the rest as fits.
+    async fn pass(self: &Arc<Self>, root: Root, fetch: bool) -> Result<HydrationState> {
+        let cache = &self.store.0.cache;
+        let Some(top) = root.top else { return Ok(HydrationState::Complete) };
+        let node = self.store.node(top).await?;
+        let entries = node.packs.iter().map(|(pack, _)| cache.get(*pack).filter(|entry| entry.is_complete()));
+        if let Some(entries) = entries.collect::<Option<Vec<_>>>() {
+            entries.iter().for_each(|entry| entry.hold(self.clone()));
+            let bytes = node.data_blocks * BLOCK_SIZE;
+            self.hydration.send_modify(|now| (now.present_bytes, now.total_bytes) = (bytes, bytes));
+            return Ok(HydrationState::Complete);
+        }
+
+        let mut needed = Marks::default();
+        self.store.mark(vec![top], &mut HashSet::new(), &mut needed).await?;
+        let bytes = |blocks: &BlockSet| u64::from(blocks.count()) * BLOCK_SIZE;
+        let total_bytes: u64 = needed.0.values().map(bytes).sum();
+        for (pack, blocks) in &mut needed.0 {
+            if let Some(entry) = cache.get(*pack) {
+                entry.hold(self.clone());
+                *blocks = blocks.without(&entry.present());
+            }
+        }
+        let present_bytes = total_bytes - needed.0.values().map(bytes).sum::<u64>();
+        self.hydration.send_modify(|now| {
+            (now.present_bytes, now.total_bytes) = (present_bytes, total_bytes);
+            if present_bytes < total_bytes && fetch {
+                now.state = HydrationState::Running;
+            }
+        });
+        let wanted = needed.0.iter().flat_map(|(&pack, blocks)| {
+            requests(blocks).into_iter().map(move |range| (pack, blocks.stretches(range, true).collect()))
+        });
+        let wanted: Vec<(PackId, BlockSet)> = wanted.collect();
+        let bring = |(pack, blocks)| self.bring(pack, blocks, fetch);
+        let mut brought = stream::iter(wanted).map(bring).buffer_unordered(LANES as usize);
+        while let Some(fitted) = brought.try_next().await? {
+            if !fitted {
+                return Ok(HydrationState::CacheFull);
+            }
+        }
+        Ok(HydrationState::Complete)
+    }
+
+    /// Fetches blocks, unless that would push out what an open volume is using.
+    async fn bring(self: &Arc<Self>, pack: PackId, blocks: BlockSet, fetch: bool) -> Result<bool, Error> {
+        let (cache, traffic) = (&self.store.0.cache, &self.store.0.traffic);
+        let room = cache.limit / 8 * 7;
+        if !fetch || cache.bytes() > room && cache.held_bytes() > room {
+            return Ok(false);
+        }
+        let _lanes =
+            traffic.lanes.acquire_many(if traffic.misses.load(Relaxed) > 0 { LANES } else { 1 }).await;
+        self.store.fill(pack, &blocks).await?.entry.hold(self.clone());
+        self.hydration.send_modify(|now| now.present_bytes += u64::from(blocks.count()) * BLOCK_SIZE);
+        Ok(true)
+    }
+}

@@ -1,0 +1,195 @@
+//! Which catalog a bucket belongs to; taking it over, and moving it.
+//!
+//! The object `owner/N` with the highest `N` names the owner. Each is made with create-if-absent, so of two
+//! that race for a bucket exactly one gets it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::keys::{IfAbsent, Keys, is_encrypted, unwrap, wrap};
+use super::packs::{object_name, parse_object_name};
+use super::{Bucket, Catalog, Config, PackInfo, Store, Ticket, Workers};
+use crate::format::ids::random;
+use crate::format::pack::Layout;
+use crate::{Error, ErrorKind, PackId, Result};
+
+const REMEDY: &str = "use another bucket, or take this one over with a restore";
+
+/// The newest term of a bucket, and its owner.
+async fn owner(bucket: &Bucket, keys: &Keys) -> Result<Option<(u64, Vec<u8>)>> {
+    let listed = bucket.list("owner").await?;
+    let terms =
+        listed.iter().filter_map(|(name, _)| Some((name.strip_prefix("owner/")?.parse().ok()?, name)));
+    let Some((term, name)) = terms.max() else { return Ok(None) };
+    let wrapped = bucket.get(name).await?.ok_or_else(|| Error::Missing { object: name.clone() })?;
+    let malformed = |problem| Error::malformed(name, problem);
+    if is_encrypted(&wrapped).map_err(malformed)? != keys.encrypt_all {
+        let (is, set) = if keys.encrypt_all { ("not ", "") } else { ("", "not ") };
+        return Err(Error::Invalid(format!(
+            "the bucket is {is}encrypted, and this store is {set}set to encrypt"
+        )));
+    }
+    Ok(Some((term, unwrap(keys.for_records().await?, name, &wrapped).map_err(malformed)?)))
+}
+
+async fn begin_term(bucket: &Bucket, keys: &Keys, term: u64, identity: &str) -> Result<()> {
+    let (name, key) = (format!("owner/{term}"), keys.for_records().await?);
+    let winner = bucket.create(&name, wrap(key, &name, identity.as_bytes())).await?;
+    match unwrap(key, &name, &winner).map_err(|problem| Error::malformed(name, problem))? {
+        winner if winner == identity.as_bytes() => Ok(()),
+        _ => Err(Error::NotOwner("another home has just claimed it".into())),
+    }
+}
+
+impl Store {
+    async fn identity(&self) -> Result<String> {
+        self.0.catalog.identity(&hex::encode(random::<16>())).await.map_err(Error::Catalog)
+    }
+
+    /// Whether the bucket is this catalog's, or `None` if it is nobody's.
+    async fn is_owner(&self) -> Result<Option<bool>> {
+        let (identity, owner) = tokio::try_join!(self.identity(), owner(&self.0.bucket, &self.0.keys))?;
+        Ok(owner.map(|(_, owner)| owner == identity.as_bytes()))
+    }
+
+    /// Fails unless the bucket is this catalog's now. Another home can take it over at any time.
+    pub async fn verify_owner(&self) -> Result<()> {
+        self.judge(self.is_owner().await?)
+    }
+
+    fn judge(&self, is_owner: Option<bool>) -> Result<()> {
+        match is_owner {
+            Some(true) => Ok(()),
+            Some(false) => {
+                Err(Error::NotOwner(format!("another home made it or has taken it over; {REMEDY}")))
+            }
+            None => Err(Error::NotOwner(
+                "it holds no store, yet the database lists packs; check the bucket's name".into(),
+            )),
+        }
+    }
+
+    pub(super) async fn claim(&self) -> Result<()> {
+        match self.is_owner().await {
+            Ok(None) if self.list_packs(None).await?.is_empty() => {
+                begin_term(&self.0.bucket, &self.0.keys, 0, &self.identity().await?).await
+            }
+            Err(error)
+                if error.kind() == ErrorKind::Unavailable && !self.list_packs(None).await?.is_empty() =>
+            {
+                tracing::warn!(
+                    error = error.report(),
+                    "the bucket does not answer; going on with what is local"
+                );
+                Ok(())
+            }
+            is_owner => self.judge(is_owner?),
+        }
+    }
+
+    /// Takes a bucket over from any earlier home, and adds the packs that it holds to `catalog`. Rebuild the
+    /// roots from the records before the first collection.
+    pub async fn restore(config: Config, catalog: Arc<dyn Catalog>) -> Result<Self> {
+        let store = Self::load(config, catalog).await?;
+        let Some((term, _)) = owner(&store.0.bucket, &store.0.keys).await? else {
+            return Err(Error::Invalid("the bucket holds no store to restore".into()));
+        };
+        begin_term(&store.0.bucket, &store.0.keys, term + 1, &store.identity().await?).await?;
+        store.rebuild_catalog().await?;
+        Ok(store)
+    }
+
+    async fn rebuild_catalog(&self) -> Result<()> {
+        // Of two generations the older has every block of the newer, which may never have been switched to.
+        let mut oldest = HashMap::<PackId, PackInfo>::new();
+        let mut newest = 0;
+        for info in self.pack_objects().await? {
+            newest = newest.max(info.generation);
+            let kept = oldest.entry(info.id).or_insert(info);
+            *kept = std::cmp::min_by_key(*kept, info, |info| info.generation);
+        }
+        self.0.catalog.next_generation(newest).await.map_err(Error::Catalog)?;
+        let counted = stream::iter(oldest.into_values()).map(|info| self.with_block_count(info));
+        let found: Vec<_> = counted.buffer_unordered(32).try_collect().await?;
+        let mut ticket = Ticket::new();
+        ticket.pin(self, &found, &[]).await?;
+        let found: HashMap<_, _> = found.into_iter().map(|info| (info.id, info)).collect();
+        for listed in self.list_packs(None).await? {
+            if let Some(&info) =
+                found.get(&listed.info.id).filter(|info| info.generation > listed.info.generation)
+            {
+                self.0.catalog.switch(info, listed.stamp).await.map_err(Error::Catalog)?;
+            }
+        }
+        ticket.release().await;
+        Ok(())
+    }
+
+    /// A damaged pack is listed all the same, for a check to name.
+    async fn with_block_count(&self, info: PackInfo) -> Result<PackInfo> {
+        match self.open_pack(info).await {
+            Ok(pack) => Ok(PackInfo { blocks: pack.layout.blocks, ..info }),
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                Ok(PackInfo { blocks: crate::format::ids::PACK_BLOCKS, ..info })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The packs that the bucket lists, with no block counts.
+    pub(super) async fn pack_objects(&self) -> Result<Vec<PackInfo>> {
+        let listed = self.0.bucket.list("packs").await?;
+        Ok(listed.iter().filter_map(|(name, bytes)| parse_object_name(name, *bytes)).collect())
+    }
+
+    /// Copies the store into an empty bucket, encrypted if that is remote, after which the same catalog and key
+    /// work with either. Nothing may save or collect meanwhile. It can be run again after a failure.
+    /// `progress` is told the bytes done and the total.
+    pub async fn copy_to(&self, bucket: Bucket, mut progress: impl FnMut(u64, u64) + Send) -> Result<()> {
+        self.verify_owner().await?;
+        let identity = self.identity().await?;
+        let keys = Keys::new(bucket.clone(), self.0.config.key_file.clone(), self.0.config.encrypt);
+        if owner(&bucket, &keys).await?.is_some_and(|(_, owner)| owner != identity.as_bytes()) {
+            return Err(Error::NotOwner("the destination already holds another store".into()));
+        }
+        let there: HashMap<_, _> = bucket.list("packs").await?.into_iter().collect();
+        let packs: Vec<_> = self.list_packs(None).await?.into_iter().filter(|pack| !pack.condemned).collect();
+        let (mut done, total) = (0, packs.iter().map(|pack| pack.info.bytes).sum());
+        let copies = packs.into_iter().map(|pack| {
+            let (info, there, keys, bucket) = (pack.info, &there, &keys, &bucket);
+            async move {
+                let name = object_name(&info);
+                // A listed pack has no object if its save failed.
+                if !there.contains_key(&name) && self.0.bucket.size(&name).await?.is_some() {
+                    let (layout, whole) = self.fetch_whole(info).await?;
+                    let seal = keys.seal(info.domain, info.id, IfAbsent::Make).await?;
+                    let reseal = move || Layout::rewrite(&layout, &whole, &layout.live, &seal);
+                    let parts = Workers::All.compute(reseal).await;
+                    bucket.put(&name, parts.map_err(|problem| Error::malformed(&name, problem))?).await?;
+                }
+                Ok::<_, Error>(info.bytes)
+            }
+        });
+        let mut copies = stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(3);
+        while let Some(bytes) = copies.try_next().await? {
+            done += bytes;
+            progress(done, total);
+        }
+        let names = self.list_records("").await?;
+        for name in &names {
+            if let Some(bytes) = self.get_record(name).await? {
+                let object = format!("records/{name}");
+                bucket.put(&object, [wrap(keys.for_records().await?, &object, &bytes)]).await?;
+            }
+        }
+        for (object, _) in bucket.list("records").await? {
+            if names.binary_search_by_key(&&object["records/".len()..], String::as_str).is_err() {
+                bucket.delete(&object).await?;
+            }
+        }
+        // Last, so that a store cannot be opened on half a copy.
+        begin_term(&bucket, &keys, 0, &identity).await
+    }
+}

@@ -1,0 +1,188 @@
+//! Reading packs from the bucket. Every byte that comes out is verified.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use quick_cache::sync::Cache;
+
+use super::keys::IfAbsent;
+use super::{ListedPack, PackInfo, Store, blocking};
+use crate::format::Malformed;
+use crate::format::pack::{FRAME_BLOCKS, Hash, Layout};
+use crate::{BLOCK, Domain, Error, ErrorKind, PackId, Result};
+
+pub(super) fn object_name(info: &PackInfo) -> String {
+    format!("packs/{}/{}.{}", info.domain, info.id, info.generation)
+}
+
+pub(super) fn parse_object_name(name: &str, bytes: u64) -> Option<PackInfo> {
+    let (domain, rest) = name.strip_prefix("packs/")?.split_once('/')?;
+    let (id, generation) = rest.split_once('.')?;
+    let (id, domain) = (id.parse().ok()?, domain.parse().ok()?);
+    Some(PackInfo { id, domain, generation: generation.parse::<u32>().ok()?.into(), bytes, blocks: 0 })
+}
+
+pub(super) fn malformed(info: PackInfo) -> impl Fn(Malformed) -> Error {
+    move |problem| Error::malformed(object_name(&info), problem)
+}
+
+/// One generation of a pack, with its index read.
+pub(super) struct OpenPack {
+    pub(super) info: PackInfo,
+    pub(super) layout: Layout,
+    /// The bytes that came with the index. For a tiny pack, that is all of it.
+    head: Bytes,
+}
+
+/// Verified blocks of a pack, in whole frames.
+pub(super) struct Fetched {
+    pub(super) pack: Arc<OpenPack>,
+    first: u32,
+    bytes: Vec<u8>,
+}
+
+impl Fetched {
+    /// The stretches that hold live blocks.
+    pub(super) fn live(&self) -> impl Iterator<Item = Range<u32>> {
+        self.pack.layout.live.stretches(self.first..self.first + (self.bytes.len() / BLOCK) as u32, true)
+    }
+
+    pub(super) fn get(&self, ordinals: Range<u32>) -> Result<&[u8]> {
+        if !self.pack.layout.live.contains_all(ordinals.clone()) {
+            return Err(malformed(self.pack.info)(Malformed::Damaged(
+                "it lacks a block that a snapshot names",
+            )));
+        }
+        Ok(&self.bytes[(ordinals.start - self.first) as usize * BLOCK..][..ordinals.len() * BLOCK])
+    }
+}
+
+pub(super) struct Packs(Cache<PackId, Arc<OpenPack>>);
+
+impl Default for Packs {
+    fn default() -> Self {
+        Self(Cache::new(1024))
+    }
+}
+
+impl Packs {
+    pub(super) fn forget(&self, id: PackId) {
+        self.0.remove(&id);
+    }
+
+    pub(super) fn forget_all(&self) {
+        self.0.clear();
+    }
+}
+
+/// How long to go on trying while the bucket or the database does not answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outage {
+    WaitOut,
+    GiveUp,
+}
+
+impl Store {
+    pub(super) async fn pack_info(&self, id: PackId) -> Result<PackInfo> {
+        self.0.catalog.pack(id).await.map_err(Error::Catalog)?.ok_or(Error::UnknownPack(id))
+    }
+
+    pub(super) async fn list_packs(&self, domain: Option<Domain>) -> Result<Vec<ListedPack>> {
+        self.0.catalog.packs(domain).await.map_err(Error::Catalog)
+    }
+
+    pub(super) async fn open_pack(&self, info: PackInfo) -> Result<Arc<OpenPack>> {
+        let name = object_name(&info);
+        let head = self.0.bucket.get_range(&name, 0..info.bytes.min(Layout::HEAD));
+        let (seal, head) = tokio::try_join!(self.0.keys.seal(info.domain, info.id, IfAbsent::Fail), head)?;
+        let layout = Layout::parse(seal, &head).map_err(malformed(info))?;
+        // A copy, because the reply may hold on to a much larger buffer.
+        Ok(Arc::new(OpenPack { info, layout, head: Bytes::copy_from_slice(&head) }))
+    }
+
+    /// A pack as it was last seen. If it has been thinned since, reading it fails.
+    pub(super) async fn known_pack(&self, id: PackId) -> Result<Arc<OpenPack>> {
+        let open = async { self.open_pack(self.pack_info(id).await?).await };
+        self.0.packs.0.get_or_insert_async(&id, open).await
+    }
+
+    /// This generation of a pack, or a later one.
+    pub(super) async fn current_pack(&self, info: PackInfo) -> Result<Arc<OpenPack>> {
+        self.0.packs.0.remove_if(&info.id, |known| known.info.generation < info.generation);
+        self.0.packs.0.get_or_insert_async(&info.id, self.open_pack(info)).await
+    }
+
+    async fn pack_bytes(&self, pack: &OpenPack, range: Range<u64>) -> Result<Bytes> {
+        if range.end <= pack.head.len() as u64 {
+            return Ok(pack.head.slice(range.start as usize..range.end as usize));
+        }
+        self.0.bucket.get_range(&object_name(&pack.info), range).await
+    }
+
+    /// The frames that cover `ordinals`.
+    pub(super) async fn fetch(&self, id: PackId, ordinals: Range<u32>) -> Result<Fetched> {
+        let once = || async {
+            let pack = self.known_pack(id).await?;
+            let frames = pack.layout.frames(ordinals.clone());
+            let range = pack.layout.frame_bytes(frames.clone());
+            let bytes = self.pack_bytes(&pack, range.clone()).await?;
+            blocking(move || {
+                let first = frames.start * FRAME_BLOCKS;
+                let bytes = pack.layout.unpack(frames, &bytes, range.start).map_err(malformed(pack.info))?;
+                Ok::<_, Error>(Fetched { pack, first, bytes })
+            })
+            .await
+        };
+        match once().await {
+            // It may have been thinned, so look again.
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                self.0.packs.forget(id);
+                once().await
+            }
+            fetched => fetched,
+        }
+    }
+
+    pub(super) async fn fetch_hashes(&self, info: PackInfo) -> Result<Vec<(u32, Hash)>> {
+        let pack = self.open_pack(info).await?;
+        pack.layout.hashes(&self.pack_bytes(&pack, pack.layout.hash_bytes()).await?).map_err(malformed(info))
+    }
+
+    /// A whole pack in one request. Its frames are not verified yet.
+    pub(super) async fn fetch_whole(&self, info: PackInfo) -> Result<(Layout, Bytes)> {
+        let name = object_name(&info);
+        let whole = self.0.bucket.get_range(&name, 0..info.bytes);
+        let (seal, whole) = tokio::try_join!(self.0.keys.seal(info.domain, info.id, IfAbsent::Fail), whole)?;
+        Ok((Layout::parse(seal, &whole).map_err(malformed(info))?, whole))
+    }
+
+    /// Repeats a read that fails in a way that may mend.
+    pub(super) async fn patiently<T, F: Future<Output = Result<T>>>(
+        &self,
+        outage: Outage,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        let (mut since, mut pause) = (Instant::now(), Duration::from_millis(20));
+        loop {
+            let error = match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            match error.kind() {
+                _ if matches!(error, Error::UnknownPack(_)) => return Err(error),
+                ErrorKind::Unavailable | ErrorKind::NoSpace | ErrorKind::Internal
+                    if outage == Outage::WaitOut =>
+                {
+                    since = Instant::now();
+                }
+                ErrorKind::Unavailable | ErrorKind::Damaged if since.elapsed() < self.0.config.patience => {}
+                _ => return Err(error),
+            }
+            tracing::debug!(error = error.report(), "retrying a read");
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+    }
+}

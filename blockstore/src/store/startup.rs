@@ -1,0 +1,196 @@
+//! Start-up sets: copies of the blocks and nodes that a disk's last start read, to fetch in one request.
+//!
+//! A set is a pack whose blocks are a list of addresses and then the blocks at them. A root names two: a large
+//! one that is kept while most of it is still wanted, and a small one with the rest. Both are only hints.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::{BoxFuture, FutureExt, Shared, join_all};
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::packs::malformed;
+use super::tree::Marks;
+use super::{Store, Workers, Writer};
+use crate::format::block_set::BlockSet;
+use crate::format::ids::{Blocks, PACK_BLOCKS};
+use crate::format::pack::{FRAME_BLOCKS, Layout};
+use crate::format::{self, Magic, Malformed};
+use crate::{BLOCK, ErrorKind, PackId, Result, Root};
+
+const MAGIC: &Magic = b"SWSTRT";
+/// The most blocks in a set, and in its list. Together they fit in a pack.
+const MAX_BLOCKS: u32 = 14336;
+const MAX_LIST_BLOCKS: u32 = 128;
+
+/// For each pack, the first and the count of each run.
+type List = Vec<(PackId, Vec<(u16, u16)>)>;
+
+/// The sets that are being loaded. Forks that start together share one load.
+#[derive(Default)]
+pub(super) struct Loads(Mutex<HashMap<PackId, Shared<BoxFuture<'static, ()>>>>);
+
+/// The list at the start of a set, and the block at which the copies start.
+fn parse(bytes: &[u8]) -> Result<(Marks, usize), Malformed> {
+    let (list, rest): (List, _) = format::decode(MAGIC, bytes)?;
+    let mut marks = Marks::default();
+    for (pack, runs) in list {
+        for run in
+            runs.into_iter().map(|(first, count)| Blocks { pack, first: first.into(), count: count.into() })
+        {
+            format::ensure(run.ordinals().end <= PACK_BLOCKS, "it lists a block that no pack has")?;
+            marks.insert(run);
+        }
+    }
+    Ok((marks, (bytes.len() - rest.len()).div_ceil(BLOCK)))
+}
+
+fn count(marks: &Marks) -> u32 {
+    marks.0.values().map(BlockSet::count).sum()
+}
+
+fn without(marks: &Marks, others: &Marks) -> Marks {
+    let none = BlockSet::default();
+    let left =
+        marks.0.iter().map(|(pack, blocks)| (*pack, blocks.without(others.0.get(pack).unwrap_or(&none))));
+    Marks(left.filter(|(_, blocks)| blocks.count() > 0).collect())
+}
+
+impl Store {
+    /// Loads a root's start-up sets unless the disk is mostly cached, and says whether it had to.
+    pub(super) async fn load_startup(&self, root: Root) -> bool {
+        let Some(top) = root.top.filter(|_| root.startup != [None; 2]) else { return false };
+        if let Some(node) = self.local_node(top).await {
+            let cached = |pack| self.0.cache.get(pack).map_or(0, |entry| u64::from(entry.present().count()));
+            let missing: u64 =
+                node.packs.iter().map(|&(pack, blocks)| blocks.saturating_sub(cached(pack))).sum();
+            if missing * 4 <= node.data_blocks {
+                return false;
+            }
+        }
+        let loads = root.startup.into_iter().flatten().map(|set| {
+            let store = self.clone();
+            let load = async move {
+                if let Err(error) = store.load_set(set).await {
+                    tracing::warn!(error = error.report(), "starting without a start-up set");
+                }
+                store.0.startup_loads.0.lock().remove(&set);
+            };
+            let mut loads = self.0.startup_loads.0.lock();
+            loads.entry(set).or_insert_with(|| tokio::spawn(load).map(drop).boxed().shared()).clone()
+        });
+        join_all(loads.collect::<Vec<_>>()).await;
+        true
+    }
+
+    async fn load_set(&self, set: PackId) -> Result<()> {
+        let info = self.pack_info(set).await?;
+        let (layout, whole) = self.fetch_whole(info).await?;
+        let unpack = move || {
+            let frames = layout.frames(0..layout.blocks).into_par_iter();
+            let frames = frames.map(|frame| Layout::unpack(&layout, frame..frame + 1, &whole, 0));
+            let frames = frames.collect::<Result<Vec<_>, _>>()?;
+            let listed = frames.len().min((MAX_LIST_BLOCKS / FRAME_BLOCKS) as usize);
+            let (marks, start) = parse(&frames[..listed].concat())?;
+            let whole = layout.live.count() == layout.blocks && start as u32 + count(&marks) == layout.blocks;
+            format::ensure(whole, "it does not hold the blocks that it lists")
+                .map(|()| (marks, start, frames))
+        };
+        let (marks, start, frames) = Workers::All.compute(unpack).await.map_err(malformed(info))?;
+        let (frames, mut next) = (Arc::new(frames), start);
+        let writes = marks.0.into_iter().map(|(pack, blocks)| {
+            let (frames, start, cache) = (frames.clone(), next, self.0.cache.clone());
+            next += blocks.count() as usize;
+            async move {
+                // The disk may have no more use for a pack, and it may be gone.
+                let Ok(entry) = self.cache_entry(pack).await else { return Ok(()) };
+                let write = move || {
+                    let block = |at: usize| {
+                        &frames[at / FRAME_BLOCKS as usize][at % FRAME_BLOCKS as usize * BLOCK..][..BLOCK]
+                    };
+                    let mut copies = (start..).map(block);
+                    let runs = blocks
+                        .runs()
+                        .map(|run| (run.start, copies.by_ref().take(run.len()).collect::<Vec<_>>().concat()));
+                    let runs: Vec<_> = runs.collect();
+                    cache.write(&entry, runs.iter().map(|(first, bytes)| (*first, &bytes[..])))
+                };
+                super::blocking(write).await
+            }
+        });
+        join_all(writes.collect::<Vec<_>>()).await.into_iter().collect()
+    }
+
+    async fn startup_list(&self, set: PackId) -> Result<Marks> {
+        let fetched = self.fetch(set, 0..MAX_LIST_BLOCKS).await?;
+        let head = fetched.get(0..fetched.pack.layout.blocks.min(MAX_LIST_BLOCKS))?;
+        Ok(parse(head).map_err(malformed(fetched.pack.info))?.0)
+    }
+}
+
+impl Writer {
+    /// Stores what a start from `root` needs for these reads, and gives the sets for it to name.
+    pub(super) async fn store_startup(
+        &mut self,
+        root: Root,
+        reads: &[(u64, u32)],
+    ) -> Result<[Option<PackId>; 2]> {
+        let mut wanted = Marks::default();
+        let (mut nodes, mut total) = (std::collections::HashSet::new(), 0);
+        for &(block, count) in reads {
+            let resolved = self.store.resolve(root.top, block..block + u64::from(count)).await?;
+            let new = resolved.nodes.into_iter().filter(|at| nodes.insert(*at)).map(|at| at.blocks());
+            for blocks in new.chain(resolved.runs.into_iter().map(|(_, run)| run)) {
+                total += blocks.count;
+                if total <= MAX_BLOCKS {
+                    wanted.insert(blocks);
+                }
+            }
+        }
+        if let Some(large) = root.startup[0] {
+            match self.store.startup_list(large).await {
+                Ok(held) => {
+                    let (rest, unwanted) = (without(&wanted, &held), count(&without(&held, &wanted)));
+                    if (count(&rest) + unwanted) * 2 <= count(&wanted) {
+                        return Ok([Some(large), self.store_set(rest).await?]);
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::Damaged => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok([self.store_set(wanted).await?, None])
+    }
+
+    async fn store_set(&mut self, marks: Marks) -> Result<Option<PackId>> {
+        if marks.0.is_empty() {
+            return Ok(None);
+        }
+        let runs =
+            |blocks: &BlockSet| blocks.runs().map(|run| (run.start as u16, run.len() as u16)).collect();
+        let list: List = marks.0.iter().map(|(pack, blocks)| (*pack, runs(blocks))).collect();
+        let mut head = format::encode(MAGIC, &list);
+        head.resize(head.len().next_multiple_of(BLOCK), 0);
+        (self.packs.capacity, self.packs.indexed) = (PACK_BLOCKS, false);
+        self.packs.seed_cache = false;
+        // The copies are never reused, so their table needs no hashes.
+        let no_hashes = |bytes: &[u8]| vec![[0; 32]; bytes.len() / BLOCK];
+        let set = self.packs.push(&head, &no_hashes(&head)).await?.pack;
+        for (pack, blocks) in marks.0 {
+            let lease = self.store.fill(pack, &blocks).await?;
+            let read = move || {
+                let mut bytes = vec![0; blocks.count() as usize * BLOCK];
+                let mut rest = &mut bytes[..];
+                for run in blocks.runs() {
+                    lease.read(run.start, rest.split_off_mut(..run.len() * BLOCK).unwrap_or_default())?;
+                }
+                Ok::<_, crate::Error>(bytes)
+            };
+            let bytes = super::blocking(read).await?;
+            self.packs.push(&bytes, &no_hashes(&bytes)).await?;
+        }
+        self.packs.flush().await?;
+        Ok(Some(set))
+    }
+}
