@@ -67,7 +67,8 @@ impl Memory {
         }
         let ram = Box::leak(Box::new(GuestMemoryMmap::from_regions(regions).during(step)?));
         let memory = Self { ram, host, size, backed: Vec::new() };
-        memory.advise(&(0..size), Advice::LinuxDontDump);
+        // One fault in place of 512, and the guest gives memory back in pieces of this size.
+        memory.advise(&(0..size), Advice::LinuxHugepage);
         Ok(memory)
     }
 
