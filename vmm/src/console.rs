@@ -5,19 +5,24 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 const CAPACITY: usize = 256 << 10;
 const LONGEST_LINE: usize = 512;
 
+/// Clones write whole lines to the same log.
+#[derive(Clone)]
 pub(crate) struct Console {
-    file: File,
-    position: usize,
+    /// The file, and where its newest text ends.
+    log: Arc<Mutex<(File, usize)>>,
     line: Vec<u8>,
 }
 
 impl Console {
     pub(crate) fn new(file: File) -> Self {
-        Self { file, position: 0, line: Vec::new() }
+        Self { log: Arc::new(Mutex::new((file, 0))), line: Vec::new() }
     }
 
     /// Writes out an unfinished line too. A log that cannot be written is no reason to stop a guest.
@@ -26,10 +31,11 @@ impl Console {
             return;
         }
         self.line.push(0);
-        let (here, wrapped) = self.line.split_at(self.line.len().min(CAPACITY - self.position));
-        let _ = self.file.write_all_at(here, self.position as u64);
-        let _ = self.file.write_all_at(wrapped, 0);
-        self.position = (self.position + self.line.len() - 1) % CAPACITY;
+        let (file, position) = &mut *self.log.lock();
+        let (here, wrapped) = self.line.split_at(self.line.len().min(CAPACITY - *position));
+        let _ = file.write_all_at(here, *position as u64);
+        let _ = file.write_all_at(wrapped, 0);
+        *position = (*position + self.line.len() - 1) % CAPACITY;
         self.line.clear();
     }
 }

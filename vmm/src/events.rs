@@ -9,6 +9,10 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::virtio::Slot;
 
+const STREAM: EventSet = EventSet::from_bits_truncate(
+    EventSet::IN.bits() | EventSet::READ_HANG_UP.bits() | EventSet::EDGE_TRIGGERED.bits(),
+);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Listener,
@@ -62,10 +66,15 @@ impl Events {
         self.add(fd, EventSet::IN | EventSet::EDGE_TRIGGERED, source)
     }
 
-    /// Reports each change of a socket's readiness.
+    /// Reports each time that a socket gets something to read, or is closed.
     pub(crate) fn watch_stream(&self, fd: impl AsFd, source: Source) -> io::Result<()> {
-        let changes = EventSet::IN | EventSet::OUT | EventSet::READ_HANG_UP | EventSet::EDGE_TRIGGERED;
-        self.add(&fd.as_fd(), changes, source)
+        self.add(&fd.as_fd(), STREAM, source)
+    }
+
+    /// Whether to report room in a watched socket as well. That is a wake-up for each of its peer's reads.
+    pub(crate) fn watch_room(&self, fd: impl AsFd, source: Source, wanted: bool) -> io::Result<()> {
+        let event = EpollEvent::new(if wanted { STREAM | EventSet::OUT } else { STREAM }, source.token());
+        self.0.ctl(ControlOperation::Modify, fd.as_fd().as_raw_fd(), event)
     }
 
     /// Closing a descriptor is enough, unless another process may still hold it.

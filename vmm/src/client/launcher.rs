@@ -94,7 +94,8 @@ struct Parent {
     process: Child,
     sender: AsyncSender,
     receiver: AsyncReceiver,
-    greeted: bool,
+    /// Whether it speaks our version, once it has said.
+    greeting: Option<Result<()>>,
 }
 
 impl Parent {
@@ -107,14 +108,15 @@ impl Parent {
         command.arg("vmm").env_clear().current_dir("/").stdin(theirs).stdout(Stdio::null());
         let process = command.spawn().during(&step)?;
         let (sender, receiver) = slipway_ipc::asynchronous(ours).during(&step)?;
-        Ok(Self { process, sender, receiver, greeted: false })
+        Ok(Self { process, sender, receiver, greeting: None })
     }
 
     async fn fork(&mut self, descriptors: &[OwnedFd; 3]) -> Result<(u32, OwnedFd)> {
-        if !self.greeted {
-            check_version(&mut self.receiver, self.process.id().unwrap_or_default()).await?;
-            self.greeted = true;
-        }
+        let greeting = match self.greeting.take() {
+            Some(greeting) => greeting,
+            None => check_version(&mut self.receiver, self.process.id().unwrap_or_default()).await,
+        };
+        self.greeting.insert(greeting).clone()?;
         heard(self.sender.send(&Fork, &descriptors.each_ref().map(AsFd::as_fd)).await)?;
         let (pid, mut pidfd) = heard(self.receiver.recv::<Launched>().await)?;
         Ok((pid?, pidfd.pop().ok_or(Error::Gone)?))

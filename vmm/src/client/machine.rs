@@ -33,7 +33,7 @@ struct Outgoing {
 
 /// One machine. Clones share a connection.
 ///
-/// Dropping the last one leaves the process running if a disk has ever been attached to it. Otherwise
+/// Dropping the last one leaves the process running if a disk is attached to it. Otherwise
 /// it holds nothing worth keeping, and ends.
 #[derive(Clone, Debug)]
 pub struct Machine {

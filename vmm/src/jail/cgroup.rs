@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::fs::{AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -25,11 +25,15 @@ pub(super) struct Groups {
 impl Groups {
     pub(super) fn new() -> io::Result<Self> {
         let root = open_folder(rustix::fs::CWD, ROOT)?;
-        write(&root, "cgroup.subtree_control", "+cpu +pids")?;
+        // Only the true root has no type. Controllers enabled in a container's would turn it into a group of threads.
+        if rustix::fs::statat(&root, "cgroup.type", AtFlags::empty()).is_err() {
+            write(&root, "cgroup.subtree_control", "+cpu +pids")?;
+            let _ = write(&root, "cgroup.subtree_control", "+io");
+        }
         let parent = make_folder(&root, PARENT)?;
         write(&parent, "cgroup.subtree_control", "+cpu +pids")?;
         // Only some disks' schedulers know shares.
-        let _ = [&root, &parent].map(|group| write(group, "cgroup.subtree_control", "+io"));
+        let _ = write(&parent, "cgroup.subtree_control", "+io");
         Ok(Self { parent, known: 0, cursor: 0 })
     }
 

@@ -66,7 +66,7 @@ impl Filter {
             (SYS_sendmsg, all(vec![without(2, MSG_FASTOPEN)?])?),
             (SYS_sendto, all(vec![without(3, MSG_FASTOPEN)?, null(4)?])?),
             (SYS_setsockopt, all(vec![is(1, Eq, SOL_SOCKET as u64)?, is(2, Eq, SO_PEEK_OFF as u64)?])?),
-            (SYS_fcntl, vec![one(1, Eq, F_DUPFD_CLOEXEC as u64)?, one(1, Eq, F_GETFD as u64)?]),
+            (SYS_fcntl, vec![one(1, Eq, F_GETFD as u64)?]),
             (SYS_clone, vec![one(0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)?]),
             (SYS_tgkill, vec![one(0, Eq, OWN_PID.into())?]),
             (SYS_prlimit64, all(vec![is(0, Eq, 0)?, is(1, Eq, RLIMIT_AS.into())?])?),

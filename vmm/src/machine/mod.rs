@@ -196,10 +196,7 @@ impl Vm {
         self.memory.populate(pages);
         let vcpu = self.vcpus[0].stopped();
         for range in pages.written.iter().chain(&pages.read).filter(|range| !range.is_empty()) {
-            let start = guest_address(range.start).0;
-            if !vcpu::prefault(&vcpu, start..start.saturating_add(range.end - range.start)) {
-                return;
-            }
+            vcpu::prefault(&vcpu, guest_address(range.start).0, range.end - range.start);
         }
     }
 }

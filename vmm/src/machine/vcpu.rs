@@ -5,7 +5,6 @@
 //! access, so the registers are fit to save.
 #![allow(unsafe_code, reason = "shares a byte with KVM, and has an ioctl that kvm-ioctls lacks")]
 
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -103,15 +102,11 @@ fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
     }
 }
 
-/// Fills KVM's page tables for a range of guest addresses. False if it declines, as before Linux 6.11.
-pub(super) fn prefault(vcpu: &VcpuFd, range: Range<u64>) -> bool {
-    let mut left =
-        kvm_pre_fault_memory { gpa: range.start, size: range.end - range.start, ..Default::default() };
-    while left.size != 0 {
-        // SAFETY: KVM reads and updates `left`, which has the type that the request names.
-        if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY(), &raw mut left) } != 0 {
-            return false;
-        }
-    }
-    true
+/// Fills KVM's page tables for a range of guest addresses, as far as it will. Before Linux 6.11 it will not.
+pub(super) fn prefault(vcpu: &VcpuFd, gpa: u64, size: u64) {
+    let mut left = kvm_pre_fault_memory { gpa, size, ..Default::default() };
+    // SAFETY: KVM reads and updates `left`, which has the type that the request names.
+    while left.size != 0
+        && unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY(), &raw mut left) } == 0
+    {}
 }

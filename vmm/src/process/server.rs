@@ -32,12 +32,12 @@ pub(super) struct Server<'a> {
     listener: OwnedFd,
     client: Option<(Sender, Receiver)>,
     unsent: Vec<Event>,
-    console: File,
+    console: Console,
     page_map: File,
     devices: Devices,
     vm: Option<Vm>,
     run: Run,
-    /// A machine that has had a disk is somebody's, and waits for the next client. Any other just ends.
+    /// A machine with a disk is somebody's, and waits for the next client. Any other just ends.
     has_owner: bool,
 }
 
@@ -45,7 +45,7 @@ impl<'a> Server<'a> {
     /// Serves one machine in a newly forked process.
     pub(super) fn run(host: &'a Host, cell: Cell, [connection, listener, console]: [OwnedFd; 3]) {
         let (mut sender, mut receiver) = slipway_ipc::split(connection);
-        match Self::new(host, cell, listener, console.into(), &receiver) {
+        match Self::new(host, cell, listener, Console::new(console.into()), &receiver) {
             Ok(mut server) => {
                 server.client = Some((sender, receiver));
                 if let Err(error) = server.serve() {
@@ -62,11 +62,17 @@ impl<'a> Server<'a> {
         }
     }
 
-    fn new(host: &'a Host, cell: Cell, listener: OwnedFd, console: File, client: &Receiver) -> Result<Self> {
+    fn new(
+        host: &'a Host,
+        cell: Cell,
+        listener: OwnedFd,
+        console: Console,
+        client: &Receiver,
+    ) -> Result<Self> {
         let step = "starting a machine's process";
         rustix::process::setsid().during(step)?;
         rustix::stdio::dup2_stderr(io::stdout()).during(step)?;
-        let log = console.try_clone().during(step)?;
+        let log = console.clone();
         std::panic::set_hook(Box::new(move |panic| {
             last_words(&log, panic);
             std::process::exit(101);
@@ -192,6 +198,7 @@ impl<'a> Server<'a> {
                 self.has_owner = true;
             }
             Request::DetachDisk => {
+                self.has_owner = false;
                 self.devices.detach_disk();
                 self.serve_devices();
             }
@@ -224,8 +231,7 @@ impl<'a> Server<'a> {
 
     /// After a failure there is still no machine, and the client may try another way.
     fn start(&mut self, request: Request, passed: Vec<OwnedFd>) -> Result<Reply> {
-        let console = Console::new(self.console.try_clone().during("opening the console's log")?);
-        let around = Surroundings { host: self.host, events: &self.events, console };
+        let around = Surroundings { host: self.host, events: &self.events, console: self.console.clone() };
         let vm = match request {
             Request::Boot(shape) => Vm::boot(around, descriptors(passed)?, shape)?,
             Request::Restore => Vm::restore(around, descriptors(passed)?, &mut self.devices)?,
@@ -260,7 +266,6 @@ impl<'a> Server<'a> {
 }
 
 /// The console's log is the only place that this process can write to.
-fn last_words(mut console: &File, words: &dyn std::fmt::Display) {
-    let _ = io::Seek::seek(&mut console, io::SeekFrom::End(0));
-    let _ = writeln!(console, "slipway vmm: {words}");
+fn last_words(console: &Console, words: &dyn std::fmt::Display) {
+    let _ = writeln!(console.clone(), "slipway vmm: {words}");
 }

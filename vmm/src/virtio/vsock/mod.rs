@@ -106,13 +106,13 @@ impl Vsock {
 
     /// After a change to a stream: drops it if it is finished, and otherwise lines it up for a turn.
     fn settle(&mut self, port: u32) {
-        match self.streams.get_mut(&port) {
-            Some(stream) if stream.is_finished() => drop(self.streams.remove(&port)),
-            Some(stream) if !stream.queued => {
-                stream.queued = true;
-                self.turns.push_back(port);
-            }
-            _ => {}
+        let Some(stream) = self.streams.get_mut(&port) else { return };
+        if stream.is_finished() {
+            return drop(self.streams.remove(&port));
+        }
+        stream.watch_room(&self.events);
+        if !std::mem::replace(&mut stream.queued, true) {
+            self.turns.push_back(port);
         }
     }
 

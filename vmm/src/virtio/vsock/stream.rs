@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::packet::{self, Header, Ports, RECEIVING, SENDING};
 use super::{RECEIVE, send};
+use crate::events::{Events, Source};
 use crate::memory::Ram;
 use crate::virtio::Fault;
 use crate::virtio::buffers::Buffers;
@@ -62,6 +63,7 @@ pub(super) struct Stream {
 
     /// From the guest, and not yet taken by the socket.
     backlog: VecDeque<u8>,
+    watching_room: bool,
     forwarded: u32,
     forwarded_told: u32,
     credit_requested: bool,
@@ -85,6 +87,7 @@ impl Stream {
             guest_forwarded: 0,
             shutdown_told: 0,
             backlog: VecDeque::new(),
+            watching_room: false,
             forwarded: 0,
             forwarded_told: 0,
             credit_requested: false,
@@ -103,6 +106,16 @@ impl Stream {
 
     pub(super) fn close(&mut self) {
         self.phase = Phase::Closed;
+    }
+
+    /// Asks to hear of room in the socket only while there is a backlog for it.
+    pub(super) fn watch_room(&mut self, events: &Events) {
+        let wanted = !self.backlog.is_empty();
+        if wanted != self.watching_room
+            && events.watch_room(&self.socket, Source::Stream(self.ports.host), wanted).is_ok()
+        {
+            self.watching_room = wanted;
+        }
     }
 
     pub(super) fn socket_changed(&mut self, events: EventSet) {
