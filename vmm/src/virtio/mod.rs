@@ -103,7 +103,7 @@ pub(crate) struct Devices {
 pub(crate) struct SavedDevices {
     block: SavedBlock,
     vsock: SavedVsock,
-    net: slipway_net::Connections,
+    net: u8,
 }
 
 impl Devices {
