@@ -15,11 +15,18 @@ use crate::{Error, Received};
 
 type Socket = Arc<AsyncFd<Arc<OwnedFd>>>;
 
+/// Has the runtime watch a descriptor.
+#[expect(unsafe_code, reason = "tokio cannot tell that a descriptor stays open")]
+pub fn watched(descriptor: Arc<OwnedFd>) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
+    // SAFETY: the `AsyncFd` owns a share of the descriptor, which therefore can be neither closed nor replaced.
+    Ok(unsafe { AsyncFd::register(descriptor) }?)
+}
+
 /// Splits a socket into its two directions. It closes when both are dropped.
 pub fn asynchronous(socket: OwnedFd) -> io::Result<(AsyncSender, AsyncReceiver)> {
     let socket = Arc::new(socket);
     let frames = Receiver::new(socket.clone());
-    let socket = Arc::new(AsyncFd::new(socket)?);
+    let socket = Arc::new(watched(socket)?);
     Ok((AsyncSender { socket: socket.clone() }, AsyncReceiver { socket, frames }))
 }
 

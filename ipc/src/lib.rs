@@ -13,7 +13,7 @@ mod frame;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-pub use asynchronous::{AsyncReceiver, AsyncSender, asynchronous};
+pub use asynchronous::{AsyncReceiver, AsyncSender, asynchronous, watched};
 pub use frame::{Receiver, Sender, split};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
