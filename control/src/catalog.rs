@@ -12,11 +12,15 @@ use sqlx::{AnyConnection, AnyPool, Row};
 
 /// Ends a save, in the transaction that first records its root. It fails if the save had lost its pins, since a
 /// pack that it relies on may then have been condemned.
-pub(crate) async fn commit(transaction: &mut AnyConnection, ticket: &Ticket) -> slipway_blockstore::Result<()> {
+pub(crate) async fn commit(
+    transaction: &mut AnyConnection,
+    ticket: &Ticket,
+) -> slipway_blockstore::Result<()> {
     if ticket.pins() == 0 {
         return Ok(());
     }
-    let released = sqlx::query("DELETE FROM pins WHERE save = $1").bind(ticket.save().0).execute(transaction).await;
+    let released =
+        sqlx::query("DELETE FROM pins WHERE save = $1").bind(ticket.save().0).execute(transaction).await;
     match released.map_err(|error| slipway_blockstore::Error::Catalog(error.into()))?.rows_affected() {
         pins if pins == ticket.pins() => Ok(()),
         _ => Err(slipway_blockstore::Error::Expired),
@@ -70,12 +74,16 @@ impl Catalog for SqlCatalog {
         if let Some(known) = sqlx::query_scalar("SELECT identity FROM catalog").fetch_one(&self.0).await? {
             return Ok(known);
         }
-        sqlx::query("UPDATE catalog SET identity = $1 WHERE identity IS NULL").bind(candidate).execute(&self.0).await?;
+        sqlx::query("UPDATE catalog SET identity = $1 WHERE identity IS NULL")
+            .bind(candidate)
+            .execute(&self.0)
+            .await?;
         Ok(sqlx::query_scalar("SELECT identity FROM catalog").fetch_one(&self.0).await?)
     }
 
     async fn next_generation(&self, above: u64) -> Result<u64, BoxError> {
-        const RAISE: &str = "UPDATE catalog SET generation = 1 + CASE WHEN generation > $1 THEN generation ELSE $1 END
+        const RAISE: &str =
+            "UPDATE catalog SET generation = 1 + CASE WHEN generation > $1 THEN generation ELSE $1 END
             RETURNING generation";
         // SQLite gives the row before it commits, so the commit is made, and checked, apart.
         let mut transaction = self.0.begin().await?;
@@ -90,7 +98,8 @@ impl Catalog for SqlCatalog {
     }
 
     async fn packs(&self, domain: Option<Domain>) -> Result<Vec<ListedPack>, BoxError> {
-        const LIST: &str = "SELECT packs.*, CAST(CASE WHEN id IN (SELECT pack FROM pins) THEN 1 ELSE 0 END AS BIGINT)
+        const LIST: &str =
+            "SELECT packs.*, CAST(CASE WHEN id IN (SELECT pack FROM pins) THEN 1 ELSE 0 END AS BIGINT)
             AS pinned FROM packs WHERE domain BETWEEN $1 AND $2";
         let (first, last) = match domain {
             Some(domain) => (domain.to_string(), domain.to_string()),
@@ -99,13 +108,20 @@ impl Catalog for SqlCatalog {
         sqlx::query(LIST).bind(first).bind(last).fetch_all(&self.0).await?.iter().map(listed).collect()
     }
 
-    async fn pin(&self, save: SaveId, host: HostId, new: &[PackInfo], old: &[PackId]) -> Result<Vec<PackInfo>, BoxError> {
+    async fn pin(
+        &self,
+        save: SaveId,
+        host: HostId,
+        new: &[PackInfo],
+        old: &[PackId],
+    ) -> Result<Vec<PackInfo>, BoxError> {
         const ADD: &str = "INSERT INTO packs (id, domain, generation, bytes, blocks, stamp, condemned)
             VALUES ($1, $2, $3, $4, $5, 1, 0)
             ON CONFLICT (id) DO UPDATE SET stamp = packs.stamp + 1 WHERE packs.condemned = 0 RETURNING *";
         const STAMP: &str = "UPDATE packs SET stamp = stamp + 1 WHERE id = $1 AND condemned = 0 RETURNING *";
         const PIN: &str = "INSERT INTO pins (save, pack, host, pinned_at) VALUES ($1, $2, $3, $4)";
-        let mut packs: Vec<_> = new.iter().map(|info| (info.id, Some(info))).chain(old.iter().map(|&id| (id, None))).collect();
+        let mut packs: Vec<_> =
+            new.iter().map(|info| (info.id, Some(info))).chain(old.iter().map(|&id| (id, None))).collect();
         // Rows are locked in one order everywhere, so two saves cannot deadlock.
         packs.sort_by_key(|(id, _)| *id);
         let mut transaction = self.0.begin().await?;
@@ -123,7 +139,13 @@ impl Catalog for SqlCatalog {
             };
             if let Some(row) = stamp.fetch_optional(&mut *transaction).await? {
                 pinned.push(info(&row)?);
-                sqlx::query(PIN).bind(save.0).bind(&id).bind(host.0).bind(now()).execute(&mut *transaction).await?;
+                sqlx::query(PIN)
+                    .bind(save.0)
+                    .bind(&id)
+                    .bind(host.0)
+                    .bind(now())
+                    .execute(&mut *transaction)
+                    .await?;
             }
         }
         transaction.commit().await?;
@@ -144,14 +166,18 @@ impl Catalog for SqlCatalog {
     }
 
     async fn condemn(&self, id: PackId, stamp: u64) -> Result<bool, BoxError> {
-        let query = sqlx::query("UPDATE packs SET condemned = 1, stamp = stamp + 1 WHERE id = $1 AND stamp = $2");
-        Ok(query.bind(id.to_string()).bind(i64::try_from(stamp)?).execute(&self.0).await?.rows_affected() == 1)
+        let query =
+            sqlx::query("UPDATE packs SET condemned = 1, stamp = stamp + 1 WHERE id = $1 AND stamp = $2");
+        Ok(query.bind(id.to_string()).bind(i64::try_from(stamp)?).execute(&self.0).await?.rows_affected()
+            == 1)
     }
 
     async fn switch(&self, to: PackInfo, stamp: u64) -> Result<bool, BoxError> {
-        const SWITCH: &str = "UPDATE packs SET generation = $1, bytes = $2, stamp = stamp + 1 WHERE id = $3 AND stamp = $4";
+        const SWITCH: &str =
+            "UPDATE packs SET generation = $1, bytes = $2, stamp = stamp + 1 WHERE id = $3 AND stamp = $4";
         let query = sqlx::query(SWITCH).bind(i64::try_from(to.generation)?).bind(i64::try_from(to.bytes)?);
-        Ok(query.bind(to.id.to_string()).bind(i64::try_from(stamp)?).execute(&self.0).await?.rows_affected() == 1)
+        Ok(query.bind(to.id.to_string()).bind(i64::try_from(stamp)?).execute(&self.0).await?.rows_affected()
+            == 1)
     }
 
     async fn remove(&self, id: PackId, generation: u64) -> Result<(), BoxError> {

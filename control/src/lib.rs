@@ -1,1 +1,70 @@
 //! The lifecycle of sandboxes, and the state behind it.
+//!
+//! A request changes a sandbox's record in the database (`lifecycle`, through `change`) and returns. The host
+//! that the record names gives it a `slot` and a `runner`, which makes the machine and the disk match the
+//! record. A daemon that is restarted therefore only has to read the records and run the same runners.
+
+mod accounts;
+mod admission;
+mod catalog;
+mod change;
+mod config;
+mod daemon;
+mod database;
+mod error;
+mod guest;
+pub mod home;
+pub mod ids;
+mod lifecycle;
+mod lookup;
+mod machines;
+mod memory;
+mod origins;
+mod request;
+mod runner;
+mod sandbox;
+mod save;
+mod size;
+mod slot;
+mod spares;
+mod templates;
+pub mod units;
+mod wait;
+
+pub use accounts::{Caller, NewToken};
+pub use config::{Config, Hypervisor, Settings};
+pub use daemon::Status;
+pub use error::{Error, Refusal, Result, describe};
+pub use guest::Guest;
+pub use home::Home;
+pub use lifecycle::{DEFAULT_IMAGE, Deletion};
+pub use lookup::{Filter, Page, Paging};
+pub use memory::HostMemory;
+pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
+pub use sandbox::{Phase, Sandbox, StartReport, State, Stop, StopStatus};
+pub use size::{SandboxType, Size, SizeRequest};
+pub use slipway_images::Step;
+pub use wait::Goal;
+
+/// One daemon's state. Its methods are in the module of their subject.
+pub struct Control {
+    config: Config,
+    /// This host's id.
+    host: String,
+    database: sqlx::AnyPool,
+    store: slipway_blockstore::Store,
+    images: slipway_images::Images,
+    kernel: tokio::sync::OnceCell<slipway_images::Kernel>,
+    launcher: Option<slipway_vmm::Launcher>,
+    network: slipway_net::Network,
+    memory: HostMemory,
+    templates: templates::Templates,
+    origins: origins::Origins,
+    spares: spares::Spares,
+    starts: admission::Starts,
+    slots: slot::Slots,
+    locks: change::Locks,
+    tokens: accounts::KnownTokens,
+    closing: std::sync::atomic::AtomicBool,
+    _lock: std::fs::File,
+}

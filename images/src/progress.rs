@@ -34,7 +34,7 @@ impl Progress {
         Self::new(drop)
     }
 
-    pub(crate) fn report(&self, step: Step) {
+    pub fn report(&self, step: Step) {
         (self.0)(step);
     }
 

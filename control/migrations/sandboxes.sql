@@ -1,0 +1,70 @@
+-- Times are milliseconds since 1970. Only types and syntax that SQLite and PostgreSQL share.
+
+CREATE TABLE accounts (
+    id TEXT PRIMARY KEY,
+    login TEXT NOT NULL UNIQUE,
+    operator BIGINT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY,
+    account TEXT NOT NULL REFERENCES accounts (id),
+    name TEXT NOT NULL,
+    hash TEXT NOT NULL UNIQUE,
+    created_at BIGINT NOT NULL
+);
+
+-- `record` is the whole sandbox as JSON. The other columns repeat the parts that are searched.
+CREATE TABLE sandboxes (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    host TEXT,
+    epoch BIGINT NOT NULL,
+    root TEXT,
+    created_at BIGINT NOT NULL,
+    stopped_at BIGINT,
+    record TEXT NOT NULL
+);
+CREATE INDEX sandboxes_by_age ON sandboxes (owner, created_at, id);
+CREATE INDEX sandboxes_by_state ON sandboxes (owner, state, created_at, id);
+CREATE INDEX sandboxes_by_name ON sandboxes (owner, name);
+CREATE INDEX sandboxes_by_host ON sandboxes (host) WHERE host IS NOT NULL;
+
+CREATE TABLE labels (
+    sandbox TEXT NOT NULL,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (sandbox, name)
+);
+CREATE INDEX labels_by_value ON labels (name, value);
+
+CREATE TABLE snapshots (
+    id TEXT PRIMARY KEY,
+    sandbox TEXT NOT NULL,
+    generation BIGINT NOT NULL,
+    root TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    stored_bytes BIGINT NOT NULL,
+    created_at BIGINT NOT NULL,
+    UNIQUE (sandbox, generation)
+);
+
+CREATE TABLE deletions (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    target TEXT NOT NULL,
+    requested_at BIGINT NOT NULL,
+    completed_at BIGINT
+);
+CREATE INDEX deletions_by_target ON deletions (target);
+
+-- Disks that sandboxes start from: an image as it was adopted, or grown and paired with a host's template.
+CREATE TABLE origins (
+    name TEXT PRIMARY KEY,
+    root TEXT NOT NULL,
+    host TEXT,
+    template TEXT
+);

@@ -1,0 +1,146 @@
+//! The one way to write a sandbox's record: lock it, change it, commit, and tell its runner.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::database::{Transaction, now};
+use crate::{Control, Error, Pairs, Result, Sandbox};
+
+/// Keeps a commit and the news of it in one order, so that no runner is left with an older record.
+pub(crate) struct Locks {
+    hasher: RandomState,
+    stripes: Vec<Arc<Mutex<()>>>,
+}
+
+impl Default for Locks {
+    fn default() -> Self {
+        Self { hasher: RandomState::new(), stripes: std::iter::repeat_with(Arc::default).take(256).collect() }
+    }
+}
+
+impl Locks {
+    async fn lock(&self, id: &str) -> OwnedMutexGuard<()> {
+        self.stripes[self.hasher.hash_one(id) as usize % self.stripes.len()].clone().lock_owned().await
+    }
+}
+
+/// A record in a transaction. Dropping it changes nothing. Do nothing slow while holding one.
+pub(crate) struct Change {
+    control: Arc<Control>,
+    pub(crate) transaction: Transaction,
+    sandbox: Sandbox,
+    stored_labels: Pairs,
+    _lock: OwnedMutexGuard<()>,
+}
+
+impl Control {
+    pub(crate) async fn edit(self: &Arc<Self>, id: &str) -> Result<Change> {
+        let lock = self.locks.lock(id).await;
+        let mut transaction = self.database.begin().await?;
+        let sandbox = lock_record(&mut transaction, id).await?;
+        Ok(Change {
+            control: self.clone(),
+            transaction,
+            stored_labels: sandbox.labels.clone(),
+            sandbox,
+            _lock: lock,
+        })
+    }
+
+    /// Applies one event to a record.
+    pub(crate) async fn apply(
+        self: &Arc<Self>,
+        id: &str,
+        event: impl FnOnce(&mut Sandbox),
+    ) -> Result<Sandbox> {
+        let mut change = self.edit(id).await?;
+        event(&mut change);
+        change.commit().await
+    }
+
+    /// Starts the transaction that adds a record.
+    pub(crate) async fn add(self: &Arc<Self>, sandbox: Sandbox) -> Result<Change> {
+        let lock = self.locks.lock(&sandbox.id).await;
+        let mut transaction = self.database.begin().await?;
+        sqlx::query(
+            "INSERT INTO sandboxes (id, owner, name, state, epoch, created_at, record) VALUES ($1, $2, '', '', 0, $3, '')",
+        )
+        .bind(&sandbox.id)
+        .bind(&sandbox.owner)
+        .bind(sandbox.created_at.as_millisecond())
+        .execute(&mut *transaction)
+        .await?;
+        Ok(Change { control: self.clone(), transaction, stored_labels: Pairs::new(), sandbox, _lock: lock })
+    }
+}
+
+/// Reads a record and holds its row until the transaction ends. A root may be copied only from a held
+/// row, or collection could miss it.
+pub(crate) async fn lock_record(transaction: &mut Transaction, id: &str) -> Result<Sandbox> {
+    let record: Option<String> =
+        sqlx::query_scalar("UPDATE sandboxes SET epoch = epoch WHERE id = $1 RETURNING record")
+            .bind(id)
+            .fetch_optional(&mut **transaction)
+            .await?;
+    Ok(serde_json::from_str(&record.ok_or_else(|| Error::not_found("sandbox", id))?)?)
+}
+
+impl Change {
+    pub(crate) async fn commit(self) -> Result<Sandbox> {
+        // In a task of its own: a commit that its caller stopped waiting for must still reach the runner.
+        tokio::spawn(self.write()).await?
+    }
+
+    async fn write(mut self) -> Result<Sandbox> {
+        self.sandbox.updated_at = now();
+        let sandbox = &self.sandbox;
+        sqlx::query(
+            "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, stopped_at = $7, record = $8 \
+             WHERE id = $1",
+        )
+        .bind(&sandbox.id)
+        .bind(&sandbox.name)
+        .bind(sandbox.state.name())
+        .bind(sandbox.host.as_deref())
+        .bind(i64::from(sandbox.epoch))
+        .bind(sandbox.root.map(|root| root.to_string()))
+        .bind(sandbox.stopped_at.map(|at| at.as_millisecond()))
+        .bind(serde_json::to_string(sandbox)?)
+        .execute(&mut *self.transaction)
+        .await?;
+        if sandbox.labels != self.stored_labels {
+            sqlx::query("DELETE FROM labels WHERE sandbox = $1")
+                .bind(&sandbox.id)
+                .execute(&mut *self.transaction)
+                .await?;
+            for (name, value) in &sandbox.labels {
+                sqlx::query("INSERT INTO labels (sandbox, name, value) VALUES ($1, $2, $3)")
+                    .bind(&sandbox.id)
+                    .bind(name)
+                    .bind(value)
+                    .execute(&mut *self.transaction)
+                    .await?;
+            }
+        }
+        self.transaction.commit().await?;
+        self.control.follow(sandbox);
+        Ok(self.sandbox)
+    }
+}
+
+impl Deref for Change {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl DerefMut for Change {
+    fn deref_mut(&mut self) -> &mut Sandbox {
+        &mut self.sandbox
+    }
+}

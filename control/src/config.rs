@@ -1,0 +1,148 @@
+//! How a daemon is set up: `SLIPWAY_*` variables, and the home's `config.toml`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::home::{self, Home, variable};
+use crate::{Error, Result, units};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hypervisor {
+    /// KVM if the CPU has virtualization, else the emulated host.
+    #[default]
+    Auto,
+    Kvm,
+    Emulated,
+    /// Storage and the API only.
+    None,
+}
+
+impl Hypervisor {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Kvm => "kvm",
+            Self::Emulated => "emulated",
+            Self::None => "none",
+        }
+    }
+}
+
+/// The contents of `config.toml`.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Where the API listens. The default is a free loopback port, which the home then keeps.
+    pub listen: Option<SocketAddr>,
+    /// Lets the API listen beyond loopback, where tokens cross the network in the clear.
+    pub insecure_http: bool,
+    /// How often a changed disk is saved.
+    #[serde(deserialize_with = "units::duration")]
+    pub save_every: Duration,
+    /// How many restored machines wait, for each template in recent use.
+    pub spares: usize,
+    /// Host memory that starts leave free. The default is a twentieth of the host's, and at least 512 MiB.
+    #[serde(deserialize_with = "units::size")]
+    pub memory_reserve: Option<u64>,
+    /// The size of the emulated host. The default is half this machine's memory.
+    #[serde(deserialize_with = "units::size")]
+    pub emulated_memory: Option<u64>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            listen: None,
+            insecure_http: false,
+            save_every: Duration::from_secs(60),
+            spares: 2,
+            memory_reserve: None,
+            emulated_memory: None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub home: Home,
+    pub cache: PathBuf,
+    pub hypervisor: Hypervisor,
+    /// An absolute path, or `s3://bucket/prefix`.
+    pub bucket: String,
+    pub key_file: PathBuf,
+    pub settings: Settings,
+}
+
+impl Config {
+    pub fn from_environment() -> Result<Self> {
+        let home = Home::from_environment()?;
+        let path_or = |value: Option<String>, default: &str| {
+            value.map_or_else(|| Ok(home.path().join(default)), |path| home::absolute(Path::new(&path)))
+        };
+        let bucket = match variable("SLIPWAY_BUCKET") {
+            Some(url) if url.contains("://") => url,
+            folder => path_or(folder, "bucket")?.to_string_lossy().into_owned(),
+        };
+        if variable("SLIPWAY_DATABASE").is_some() {
+            let problem = "this release keeps its state in SQLite only: unset it".into();
+            return Err(Error::Settings { path: "SLIPWAY_DATABASE".into(), problem });
+        }
+        Ok(Self {
+            cache: home::absolute(&slipway_images::default_cache()?)?,
+            hypervisor: hypervisor()?,
+            bucket,
+            key_file: path_or(variable("SLIPWAY_KEY_FILE"), "key")?,
+            settings: settings(&home.settings())?,
+            home,
+        })
+    }
+
+    /// The variables from which another process reads the same configuration, whatever its working folder.
+    pub fn environment(&self) -> Vec<(String, String)> {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let own = [
+            ("SLIPWAY_HOME", text(self.home.path())),
+            ("SLIPWAY_CACHE", text(&self.cache)),
+            ("SLIPWAY_HYPERVISOR", self.hypervisor.name().to_owned()),
+            ("SLIPWAY_BUCKET", self.bucket.clone()),
+            ("SLIPWAY_KEY_FILE", text(&self.key_file)),
+        ];
+        let passed = variables_starting("AWS_").chain(variables_starting("SLIPWAY_LOG"));
+        own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(passed).collect()
+    }
+
+    pub fn images(&self) -> slipway_images::Images {
+        slipway_images::Images::new(&self.cache, slipway_images::Settings::default())
+    }
+}
+
+pub(crate) fn variables_starting(prefix: &str) -> impl Iterator<Item = (String, String)> {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        Some((name.into_string().ok()?, value.into_string().ok()?))
+    };
+    std::env::vars_os().filter_map(text).filter(move |(name, _)| name.starts_with(prefix))
+}
+
+fn hypervisor() -> Result<Hypervisor> {
+    let Some(name) = variable("SLIPWAY_HYPERVISOR") else { return Ok(Hypervisor::Auto) };
+    let known = [Hypervisor::Auto, Hypervisor::Kvm, Hypervisor::Emulated, Hypervisor::None];
+    known.into_iter().find(|known| name.eq_ignore_ascii_case(known.name())).ok_or_else(|| Error::Settings {
+        path: "SLIPWAY_HYPERVISOR".into(),
+        problem: format!("{name:?} is not one of auto, kvm, emulated and none"),
+    })
+}
+
+fn settings(file: &Path) -> Result<Settings> {
+    let refuse = |problem: String| Error::Settings { path: file.display().to_string(), problem };
+    let text = home::read_if_present(file)?.unwrap_or_default();
+    let settings: Settings =
+        toml::from_str(&text).map_err(|error| refuse(error.to_string().trim_end().into()))?;
+    if settings.save_every < Duration::from_secs(1) {
+        return Err(refuse("save_every must be at least 1s".into()));
+    }
+    Ok(settings)
+}

@@ -1,0 +1,194 @@
+//! The beginning and the end of a daemon: taking up what an earlier one left, and saving everything first.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::future::join_all;
+use slipway_blockstore::{Bucket, Store};
+use slipway_net::{Network, Outside};
+use slipway_vmm::Launcher;
+
+use crate::catalog::SqlCatalog;
+use crate::config::variables_starting;
+use crate::machines::UNCLAIMED;
+use crate::templates::Templates;
+use crate::{Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest};
+use crate::{database, describe, home, ids};
+
+#[derive(Debug)]
+pub struct Status {
+    pub host: String,
+    pub hypervisor: Hypervisor,
+    pub running: usize,
+    pub spares: usize,
+    pub memory_available: u64,
+    pub memory_reserve: u64,
+}
+
+impl Control {
+    /// Opens a home. Its sandboxes are in their true state when this returns.
+    pub async fn open(config: Config) -> Result<Arc<Self>> {
+        let home = &config.home;
+        for folder in [home.path().to_owned(), home.templates(), home.machines(), home.consoles()] {
+            home::private_folder(&folder)?;
+        }
+        // A daemon that was just killed may not have let go yet.
+        let lock = File::create(home.lock()).and_then(|file| file.lock().map(|()| file));
+        let lock = lock.map_err(Error::file("locking", &home.lock()))?;
+        let launcher =
+            (config.hypervisor != Hypervisor::None).then(|| Launcher::new("/proc/self/exe")).transpose()?;
+        let database = database::open_sqlite(&home.database()).await?;
+        let bucket = Bucket::open(&config.bucket, variables_starting("AWS_"), false)?;
+        let mut store = slipway_blockstore::Config::new(home.store(), bucket);
+        store.key_file = config.key_file.clone();
+        let outside = Outside {
+            device: slipway_emulated_host::uplink(),
+            host_addresses: slipway_emulated_host::host_addresses,
+            services: Vec::new(),
+        };
+        let control = Arc::new(Self {
+            host: host_id(&config)?,
+            store: Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?,
+            database,
+            images: config.images(),
+            kernel: Default::default(),
+            launcher,
+            network: Network::new(Default::default(), outside),
+            memory: HostMemory::find()?,
+            templates: Templates::open_folder(home.templates())?,
+            origins: Default::default(),
+            spares: Default::default(),
+            starts: Default::default(),
+            slots: Default::default(),
+            locks: Default::default(),
+            tokens: Default::default(),
+            closing: AtomicBool::new(false),
+            config,
+            _lock: lock,
+        });
+        control.admit_operator().await?;
+        control.prune_origins().await?;
+        control.recover().await?;
+        tokio::spawn(control.clone().keep_spares());
+        tokio::spawn(control.clone().guard_memory());
+        Ok(control)
+    }
+
+    /// Gives each sandbox on this host its runner, and ends whatever belongs to none.
+    async fn recover(self: &Arc<Self>) -> Result<()> {
+        let records: Vec<String> = sqlx::query_scalar("SELECT record FROM sandboxes WHERE host = $1")
+            .bind(&self.host)
+            .fetch_all(&self.database)
+            .await?;
+        let sandboxes =
+            records.iter().map(|record| serde_json::from_str(record)).collect::<Result<Vec<Sandbox>, _>>()?;
+        let wanted: HashSet<String> = sandboxes.iter().map(Sandbox::incarnation).collect();
+        for name in home::names(&self.config.home.machines())?.iter().filter(|name| !wanted.contains(*name)) {
+            if let Some(stray) = self.reconnect_machine(name).await {
+                stray.end().await?;
+            }
+        }
+        for name in
+            home::names(&self.config.home.consoles())?.iter().filter(|name| name.starts_with(UNCLAIMED))
+        {
+            home::remove_if_present(&self.console_of(name))?;
+        }
+        for volume in self.store.volumes().iter().filter(|volume| !wanted.contains(*volume)) {
+            if self.is_outworn(volume).await? {
+                self.store.discard(volume).await?;
+            }
+        }
+        join_all(sandboxes.iter().map(|sandbox| self.take_up(sandbox))).await;
+        for slot in self.slots.all() {
+            // A sandbox whose machine is gone is about to be recorded as lost.
+            slot.until(|held| (held.record.state != State::Ready || held.guest.is_some()).then_some(()))
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Whether an overlay is known to hold nothing of worth. One that the database knows nothing of is kept:
+    /// the database may be the one that is out of date.
+    async fn is_outworn(&self, volume: &str) -> Result<bool> {
+        Ok(match volume.split_once('.') {
+            Some(("origin", _)) => true,
+            Some((id, epoch)) => self
+                .record(id)
+                .await?
+                .is_some_and(|record| epoch.parse().is_ok_and(|epoch: u32| epoch < record.epoch)),
+            None => false,
+        })
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(Status {
+            host: self.host.clone(),
+            hypervisor: self.config.hypervisor,
+            running: self
+                .slots
+                .all()
+                .iter()
+                .filter(|slot| slot.read(|held| held.record.state.is_active()))
+                .count(),
+            spares: self.spares.count(),
+            memory_available: self.memory.available()?,
+            memory_reserve: self.memory_reserve(),
+        })
+    }
+
+    /// Saves and stops every sandbox, and refuses starts from then on. If a disk cannot be saved, its
+    /// sandbox runs on and so should the daemon.
+    pub async fn stop_all(self: &Arc<Self>) -> Result<()> {
+        self.closing.store(true, Ordering::SeqCst);
+        self.spares.clear().await;
+        while let slots = self.slots.all()
+            && !slots.is_empty()
+        {
+            let stops = slots.iter().map(|slot| async {
+                let record = slot.record();
+                if record.state == State::Deleted {
+                    slot.closed().await;
+                    return Ok(());
+                }
+                let stop = |sandbox: &mut Sandbox| {
+                    sandbox.request_stop(StopRequest::default(), "the daemon stopped")
+                };
+                self.wait(self.apply(&record.id, stop).await?, Goal::Stopped, None, drop).await.map(drop)
+            });
+            let settled =
+                |error: &Error| matches!(error, Error::Refused { code: "not_found" | "stop_superseded", .. });
+            let outcomes = join_all(stops).await;
+            let problems: Vec<String> = outcomes
+                .iter()
+                .filter_map(|outcome| outcome.as_ref().err())
+                .filter(|error| !settled(error))
+                .map(|error| describe(error))
+                .collect();
+            if !problems.is_empty() {
+                self.closing.store(false, Ordering::SeqCst);
+                return Err(Error::conflict("stop_failing", problems.join("; ")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Call it last. Sandboxes that still run carry on, for the next daemon to take up.
+    pub async fn close(&self) {
+        self.closing.store(true, Ordering::SeqCst);
+        self.spares.clear().await;
+        self.store.close().await;
+        self.database.close().await;
+    }
+}
+
+fn host_id(config: &Config) -> Result<String> {
+    let file = config.home.host_id();
+    if let Some(id) = home::read_if_present(&file)? {
+        return Ok(id.trim().into());
+    }
+    let id = ids::hex::<8>("host_");
+    home::write_private(&file, id.as_bytes())?;
+    Ok(id)
+}

@@ -1,0 +1,41 @@
+//! Talking to the agent of a machine. A guest may never answer, so what the daemon waits for is bounded.
+
+use std::time::Duration;
+
+use slipway_guest_agent::client::{self, Agent};
+use slipway_vmm::{AGENT_PORT, Machine};
+
+use crate::{Error, Result};
+
+/// For a boot, a start or the growth of a file system, on a crowded emulated host.
+pub(crate) const START_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Guest {
+    pub(crate) machine: Machine,
+}
+
+impl Guest {
+    /// A stream to the agent, good for one operation.
+    pub fn agent(&self) -> Result<Agent> {
+        Ok(Agent::new(self.machine.connect(AGENT_PORT)?))
+    }
+
+    /// Runs one operation, giving up when `limit` passes or the machine ends. `task` reads like "start".
+    pub(crate) async fn ask<T, F>(
+        &self,
+        task: &'static str,
+        limit: Duration,
+        call: impl FnOnce(Agent) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, client::Error>>,
+    {
+        let answer = tokio::time::timeout(limit, call(self.agent()?));
+        tokio::select! {
+            biased;
+            exit = self.machine.exited() => Err(Error::Ended(exit)),
+            answer = answer => Ok(answer.map_err(|_| Error::Silent { task, seconds: limit.as_secs() })??),
+        }
+    }
+}

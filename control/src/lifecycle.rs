@@ -1,0 +1,166 @@
+//! Create, fork, resume, stop, update and delete. Each checks the request, records the intent and returns;
+//! the sandbox's runner does the work.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::change::{Change, lock_record};
+use crate::database::{now, timestamp};
+use crate::request::{check_labels, check_name};
+use crate::save::Reason;
+use crate::{Caller, Control, Error, Launch, NewSandbox, Result, Sandbox, State, StopRequest, Update, ids};
+
+pub const DEFAULT_IMAGE: &str = "base";
+
+#[derive(Debug, Clone)]
+pub struct Deletion {
+    pub id: String,
+    pub target: String,
+    pub requested_at: Timestamp,
+    pub completed_at: Option<Timestamp>,
+}
+
+impl Control {
+    pub async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        image: Option<&str>,
+        new: NewSandbox,
+    ) -> Result<Sandbox> {
+        let size = new.launch.size.for_new_disk()?;
+        let mut sandbox = Sandbox::new(&caller.account, &self.host, image.unwrap_or(DEFAULT_IMAGE), size);
+        describe(&mut sandbox, &new)?;
+        self.check_image(&sandbox)?;
+        let _admitted = self.admit()?;
+        let mut change = self.add(sandbox).await?;
+        // When the image is ready, which is nearly always, the start needs no commit but this one.
+        if let Some(origin) = self.ready_origin(&change) {
+            origin.give(&mut change).await?;
+        }
+        commit_new(change, &new).await
+    }
+
+    pub async fn fork(self: &Arc<Self>, caller: &Caller, source: &str, new: NewSandbox) -> Result<Sandbox> {
+        let source = self.find(caller, source).await?;
+        let mut sandbox = source.fork(&caller.account, &self.host)?;
+        let size = new.launch.size.for_disk_of(source.size)?;
+        describe(&mut sandbox, &new)?;
+        let _admitted = self.admit()?;
+        if let Some(slot) = self.slot(&source.id) {
+            self.save(&slot, Reason::Fork).await?;
+        }
+        let mut change = self.add(sandbox).await?;
+        let source = lock_record(&mut change.transaction, &source.id).await?;
+        if !caller.sees(&source) {
+            return Err(Error::not_found("sandbox", &source.id));
+        }
+        change.root = source.root;
+        change.resize(size)?;
+        commit_new(change, &new).await
+    }
+
+    pub async fn resume(self: &Arc<Self>, caller: &Caller, id: &str, launch: Launch) -> Result<Sandbox> {
+        let mut change = self.edit_for(caller, id).await?;
+        let needs_machine = matches!(change.state, State::Archived | State::Error);
+        change.resume(&self.host, &launch)?;
+        let _admitted = needs_machine.then(|| self.admit()).transpose()?;
+        change.commit().await
+    }
+
+    pub async fn stop(self: &Arc<Self>, caller: &Caller, id: &str, request: StopRequest) -> Result<Sandbox> {
+        let mut change = self.edit_for(caller, id).await?;
+        change.request_stop(request, "requested");
+        change.commit().await
+    }
+
+    pub async fn update(self: &Arc<Self>, caller: &Caller, id: &str, update: Update) -> Result<Sandbox> {
+        let mut change = self.edit_for(caller, id).await?;
+        if let Some(name) = update.name {
+            check_name(&name)?;
+            change.name = name;
+        }
+        if let Some(labels) = update.labels {
+            check_labels(&labels)?;
+            change.labels = labels;
+        }
+        if update.ttl.is_some() {
+            change.set_ttl(update.ttl)?;
+        }
+        change.commit().await
+    }
+
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Deletion> {
+        let mut change = self.edit_for(caller, id).await?;
+        change.delete(&self.host);
+        let deletion = Deletion {
+            id: ids::hex::<16>("bdop_"),
+            target: change.id.clone(),
+            requested_at: now(),
+            completed_at: None,
+        };
+        sqlx::query("INSERT INTO deletions (id, owner, target, requested_at) VALUES ($1, $2, $3, $4)")
+            .bind(&deletion.id)
+            .bind(&caller.account)
+            .bind(&deletion.target)
+            .bind(deletion.requested_at.as_millisecond())
+            .execute(&mut *change.transaction)
+            .await?;
+        change.commit().await?;
+        Ok(deletion)
+    }
+
+    pub async fn deletion(&self, caller: &Caller, id: &str) -> Result<Deletion> {
+        let found: Option<(String, i64, Option<i64>)> = sqlx::query_as(
+            "SELECT target, requested_at, completed_at FROM deletions WHERE id = $1 AND owner = $2",
+        )
+        .bind(id)
+        .bind(&caller.account)
+        .fetch_optional(&self.database)
+        .await?;
+        let (target, requested, completed) = found.ok_or_else(|| Error::not_found("deletion", id))?;
+        Ok(Deletion {
+            id: id.into(),
+            target,
+            requested_at: timestamp(requested),
+            completed_at: completed.map(timestamp),
+        })
+    }
+
+    /// Locks the record of a sandbox that a caller named.
+    pub(crate) async fn edit_for(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Change> {
+        let change = match ids::is_sandbox(id) {
+            true => self.edit(id).await?,
+            false => self.edit(&self.find(caller, id).await?.id).await?,
+        };
+        if caller.sees(&change) { Ok(change) } else { Err(Error::not_found("sandbox", id)) }
+    }
+}
+
+fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
+    if let Some(name) = &new.name {
+        check_name(name)?;
+        sandbox.name = name.clone();
+    }
+    check_labels(&new.labels)?;
+    sandbox.labels = new.labels.clone();
+    sandbox.configure(&new.launch)
+}
+
+async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<Sandbox> {
+    if new.unique_name {
+        let holder: Option<String> = sqlx::query_scalar(
+            "SELECT id FROM sandboxes WHERE owner = $1 AND name = $2 AND state <> 'deleted' LIMIT 1",
+        )
+        .bind(change.owner.clone())
+        .bind(change.name.clone())
+        .fetch_optional(&mut *change.transaction)
+        .await?;
+        if let Some(holder) = holder {
+            let message =
+                format!("{holder} is already named {:?}: choose another name, or delete it", change.name);
+            return Err(Error::conflict("name_taken", message));
+        }
+    }
+    change.commit().await
+}

@@ -1,0 +1,254 @@
+//! The task that makes one sandbox what its record says. It alone owns the machine and the open disk, so a
+//! sandbox never has two, and it keeps nothing that a later daemon could not learn from the record.
+
+mod start;
+mod stop;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use slipway_blockstore::{Root, Volume};
+use slipway_net::{Gateway, Policy};
+use slipway_vmm::{Exit, Machine};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::database::now;
+use crate::guest::Guest;
+use crate::machines::Launched;
+use crate::save::Reason;
+use crate::slot::Slot;
+use crate::{Control, Error, Result, Sandbox, State, StopRequest, describe, home};
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(60);
+
+pub(crate) struct Runner {
+    control: Arc<Control>,
+    slot: Slot,
+    id: String,
+    /// The epoch that the machine and the overlay belong to, and their name in it.
+    epoch: u32,
+    incarnation: String,
+    machine: Option<Launched>,
+    gateway: Option<Gateway>,
+    saver: Option<AbortOnDropHandle<()>>,
+    /// Its services have been shut down, so the machine cannot go back to work.
+    spent: bool,
+}
+
+impl Runner {
+    pub(crate) fn new(control: Arc<Control>, slot: Slot) -> Self {
+        let record = slot.record();
+        Self {
+            control,
+            slot,
+            incarnation: record.incarnation(),
+            id: record.id,
+            epoch: record.epoch,
+            machine: None,
+            gateway: None,
+            saver: None,
+            spent: false,
+        }
+    }
+
+    pub(crate) async fn run(mut self) {
+        let mut retry = FIRST_RETRY;
+        while !self.slot.read(|held| held.closed) {
+            let Err(error) = self.step().await else {
+                retry = FIRST_RETRY;
+                continue;
+            };
+            tracing::error!(sandbox = self.id, "trying again in {retry:?}: {}", describe(&error));
+            let seen = self.slot.read(|held| held.record.updated_at);
+            let _ =
+                tokio::time::timeout(retry, self.slot.until_record(|record| record.updated_at != seen)).await;
+            retry = LAST_RETRY.min(retry * 2);
+        }
+    }
+
+    async fn step(&mut self) -> Result<()> {
+        let record = self.slot.record();
+        if record.epoch != self.epoch {
+            self.let_go().await?;
+            (self.epoch, self.incarnation) = (record.epoch, record.incarnation());
+        }
+        match record.state {
+            State::Provisioning | State::Cloning => self.start(record).await,
+            State::Ready => self.serve(&record).await,
+            State::Archiving => self.stop(&record).await,
+            State::Archived => self.leave(State::Archived).await,
+            State::Error => self.salvage(&record).await,
+            State::Deleted => self.erase().await,
+        }
+    }
+
+    /// Finds the machine that an earlier daemon left running.
+    pub(crate) async fn reconnect(&mut self) {
+        let record = self.slot.record();
+        self.machine = self.control.reconnect_machine(&self.incarnation).await;
+        let (Some(machine), Some(root)) = (self.guest().map(|guest| guest.machine), record.root) else {
+            return;
+        };
+        if !record.state.is_active() && record.state != State::Archiving {
+            return;
+        }
+        let relink = async {
+            let (_, disk) = self.link_disk(&record, root).await?;
+            self.plug(&machine, disk).await?;
+            // The daemon may have died in the middle of a stop, with the guest paused.
+            Result::<()>::Ok(machine.resume().await?)
+        };
+        if let Err(error) = relink.await {
+            tracing::warn!(sandbox = self.id, "its machine could not be taken up: {}", describe(&error));
+        }
+        if record.state == State::Ready {
+            self.slot.set(|held| held.guest = Some(Guest { machine }));
+        }
+    }
+
+    fn guest(&self) -> Option<Guest> {
+        self.machine.as_ref().map(|launched| Guest { machine: launched.machine.clone() })
+    }
+
+    /// Opens the disk, with whatever overlay it has here, for a machine to use.
+    async fn link_disk(&mut self, record: &Sandbox, root: Root) -> Result<(Volume, OwnedFd)> {
+        let (volume, link) = match self.slot.read(|held| held.volume.clone()) {
+            Some((volume, _)) => (volume.clone(), volume.link().await?),
+            None => self.control.store.attach(&self.incarnation, record.domain(), root).await?,
+        };
+        self.slot.set(|held| held.volume = Some((volume.clone(), self.epoch)));
+        let saving = || self.control.clone().keep_saving(self.slot.clone(), volume.clone());
+        self.saver.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(saving())));
+        Ok((volume, link))
+    }
+
+    /// Opens the disk only to save it. A sandbox that never got one has nothing to save.
+    async fn open_disk(&mut self, record: &Sandbox) -> Result<Option<Volume>> {
+        let Some(root) = record.root else { return Ok(None) };
+        if let Some((volume, _)) = self.slot.read(|held| held.volume.clone()) {
+            return Ok(Some(volume));
+        }
+        let volume = self.control.store.volume(&self.incarnation, record.domain(), root).await?;
+        self.slot.set(|held| held.volume = Some((volume.clone(), self.epoch)));
+        Ok(Some(volume))
+    }
+
+    /// Hands the machine its disk and network. The requests are on their way before this is awaited.
+    fn plug(&mut self, machine: &Machine, disk: OwnedFd) -> impl Future<Output = Result<()>> + use<> {
+        let disk = machine.attach_disk(disk);
+        let network =
+            self.control.network.gateway(Policy::Open).map_err(Error::Network).map(|(gateway, link)| {
+                self.gateway = Some(gateway);
+                machine.attach_net(link)
+            });
+        async {
+            disk.await?;
+            Ok(network?.await?)
+        }
+    }
+
+    async fn serve(&mut self, record: &Sandbox) -> Result<()> {
+        let Some(guest) = self.guest() else { return self.fail("its machine was lost".into()).await };
+        let deadline = async {
+            let Some(stop_at) = record.stop_at else { return std::future::pending().await };
+            tokio::time::sleep(Timestamp::now().duration_until(stop_at).try_into().unwrap_or_default()).await;
+        };
+        let exit = tokio::select! {
+            biased;
+            () = self.slot.until_record(|now| now.state != State::Ready || now.stop_at != record.stop_at) => return Ok(()),
+            exit = guest.machine.exited() => exit,
+            () = deadline => {
+                let expire = |sandbox: &mut Sandbox| if sandbox.stop_at.is_some_and(|at| at <= now()) {
+                    sandbox.request_stop(StopRequest::default(), "auto-stop");
+                };
+                return self.control.apply(&self.id, expire).await.map(drop);
+            }
+        };
+        self.slot.set(|held| held.guest = None);
+        match exit {
+            Exit::Reboot => drop(self.control.apply(&self.id, Sandbox::rebooted).await?),
+            Exit::PowerOff => {
+                let stop =
+                    |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), "powered off");
+                self.control.apply(&self.id, stop).await?;
+                return Ok(());
+            }
+            lost => self.fail(format!("its machine was lost: {lost}")).await?,
+        }
+        self.end_machine().await
+    }
+
+    async fn fail(&self, why: String) -> Result<()> {
+        tracing::warn!(sandbox = self.id, "{why}");
+        self.control.apply(&self.id, |sandbox| sandbox.failed(why)).await.map(drop)
+    }
+
+    /// Saves what a lost machine had flushed, so that this host need not keep it.
+    async fn salvage(&mut self, record: &Sandbox) -> Result<()> {
+        self.end_machine().await?;
+        if let Some(volume) = self.open_disk(record).await? {
+            let saved = tokio::select! {
+                biased;
+                () = self.slot.until_record(|now| now.state != State::Error) => return Ok(()),
+                saved = self.control.store_volume(&self.id, &volume, self.epoch, Reason::Salvage, |_| {}) => saved,
+            };
+            if let Err(error) = &saved {
+                self.control.note_failed_save(&self.id, error).await;
+            }
+            saved?;
+        }
+        self.leave(State::Error).await
+    }
+
+    /// Gives up a sandbox whose disk is saved, unless it has left `state` meanwhile.
+    async fn leave(&mut self, state: State) -> Result<()> {
+        self.let_go().await?;
+        let release = |sandbox: &mut Sandbox| {
+            if sandbox.state == state && sandbox.epoch == self.epoch {
+                sandbox.released();
+            }
+        };
+        self.control.apply(&self.id, release).await.map(drop)
+    }
+
+    async fn erase(&mut self) -> Result<()> {
+        self.let_go().await?;
+        home::remove_if_present(&self.control.console_of(&self.id))?;
+        let mut transaction = self.control.database.begin().await?;
+        for statement in [
+            "DELETE FROM snapshots WHERE sandbox = $1",
+            "DELETE FROM labels WHERE sandbox = $1",
+            "DELETE FROM sandboxes WHERE id = $1",
+        ] {
+            sqlx::query(statement).bind(&self.id).execute(&mut *transaction).await?;
+        }
+        sqlx::query("UPDATE deletions SET completed_at = $2 WHERE target = $1")
+            .bind(&self.id)
+            .bind(now().as_millisecond())
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await?;
+        self.control.slots.close(&self.id);
+        Ok(())
+    }
+
+    async fn end_machine(&mut self) -> Result<()> {
+        self.slot.set(|held| held.guest = None);
+        (self.gateway, self.spent) = (None, false);
+        match self.machine.take() {
+            Some(launched) => launched.end().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Ends the machine and erases the overlay, saved or not.
+    async fn let_go(&mut self) -> Result<()> {
+        self.saver = None;
+        self.end_machine().await?;
+        self.slot.set(|held| held.volume = None);
+        Ok(self.control.store.discard(&self.incarnation).await?)
+    }
+}

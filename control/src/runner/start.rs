@@ -1,0 +1,141 @@
+//! A start: find a machine, plug in the disk and the network, and have the agent make it this sandbox.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use futures::FutureExt;
+use slipway_guest_agent::protocol::{Environment, Identity, Network, Ready, Start};
+use slipway_images::Progress;
+use slipway_net::Addresses;
+
+use super::Runner;
+use crate::guest::{Guest, START_LIMIT};
+use crate::{Error, Phase, Result, Sandbox, StartReport, describe, ids};
+
+/// Times the phases of a start.
+struct Stopwatch {
+    lap: Instant,
+    phases: Vec<Phase>,
+}
+
+impl Stopwatch {
+    fn add(&mut self, name: &str, took: Duration) {
+        self.phases.push(Phase { name: name.into(), milliseconds: took.as_micros() as f64 / 1000.0 });
+    }
+
+    fn lap(&mut self, name: &str) {
+        let began = std::mem::replace(&mut self.lap, Instant::now());
+        self.add(name, self.lap - began);
+    }
+
+    /// The agent's own phases, and what the round trip took beside them.
+    fn lap_with(&mut self, ready: &Ready) {
+        let mut rest = self.lap.elapsed();
+        for &(phase, took) in ready.phases.iter().take(16) {
+            self.add(phase.name(), took);
+            rest = rest.saturating_sub(took);
+        }
+        self.add("agent", rest);
+    }
+}
+
+impl Runner {
+    pub(super) async fn start(&mut self, record: Sandbox) -> Result<()> {
+        let _starting = self.control.starts.begin();
+        let ended = self.guest().is_some_and(|guest| guest.machine.exited().now_or_never().is_some());
+        if self.spent || ended {
+            self.end_machine().await?;
+        }
+        let had_machine = self.machine.is_some();
+        let slot = self.slot.clone();
+        let outcome = tokio::select! {
+            biased;
+            () = slot.until_record(|now| !now.state.is_starting()) => None,
+            outcome = self.bring_up(record) => Some(outcome),
+        };
+        self.slot.set(|held| held.building = None);
+        match outcome {
+            Some(Ok((guest, report))) => {
+                // Commands need not wait for the commit: a daemon that dies before it repeats the start.
+                self.slot.set(|held| held.guest = Some(guest));
+                self.control.apply(&self.id, |sandbox| sandbox.became_ready(report)).await.map(drop)
+            }
+            Some(Err(error)) => self.fail(format!("it could not start: {}", describe(&error))).await,
+            // A machine that has run commands may hold writes that the stop must still get out of it.
+            None if had_machine => Ok(()),
+            None => self.end_machine().await,
+        }
+    }
+
+    async fn bring_up(&mut self, mut record: Sandbox) -> Result<(Guest, StartReport)> {
+        let mut watch = Stopwatch { lap: Instant::now(), phases: Vec::new() };
+        let slot = self.slot.clone();
+        let progress = Progress::new(move |step| slot.set(|held| held.building = Some(step)));
+        let root = match record.root {
+            Some(root) => root,
+            None => {
+                let (root, given) = self.control.give_origin(&record, progress.clone()).await?;
+                record = given;
+                watch.lap("image");
+                root
+            }
+        };
+        let (guest, source, warm, plugged) = match self.guest() {
+            // A stop was called off, or the daemon died in the middle of this start.
+            Some(guest) => {
+                let resumed = guest.machine.resume().map(|outcome| outcome.map_err(Error::from));
+                (guest, "kept", false, resumed.boxed())
+            }
+            None => {
+                let (volume, disk) = self.link_disk(&record, root).await?;
+                watch.lap("overlay");
+                let untouched = (!volume.status().borrow().changed).then(|| volume.base());
+                let found = self.control.machine_for(record.size.shape(), untouched, progress).await?;
+                let machine = self.machine.insert(found.launched).machine.clone();
+                let plugged = self.plug(&machine, disk).boxed();
+                watch.lap("machine");
+                (Guest { machine }, found.source, found.warm, plugged)
+            }
+        };
+        let start = start_of(&record);
+        let claim = async {
+            let launched = self.machine.as_mut().expect("it was found or kept above");
+            launched.claim(&self.incarnation, &self.control.console_of(&self.id))
+        };
+        let (ready, (), ()) = tokio::try_join!(
+            biased;
+            guest.ask("start", START_LIMIT, |agent| agent.start(start)),
+            plugged,
+            claim,
+        )?;
+        watch.lap_with(&ready);
+        let warnings =
+            ready.warnings.into_iter().take(16).map(|text| text.chars().take(500).collect()).collect();
+        Ok((guest, StartReport { machine: source.into(), warm, phases: watch.phases, warnings }))
+    }
+}
+
+fn start_of(record: &Sandbox) -> Start {
+    let Addresses { guest, prefix, gateway } = Addresses::of(&record.id);
+    let seed = format!("{} {}", record.id, record.created_at);
+    let machine_id = blake3::derive_key("slipway machine id", seed.as_bytes());
+    let identity = Identity {
+        sandbox: record.id.clone(),
+        hostname: record.id.replace('_', "-"),
+        machine_id: std::array::from_fn(|at| machine_id[at]),
+        entropy: ids::random(),
+        now: SystemTime::now(),
+        network: Some(Network { address: guest, prefix, gateway, dns: gateway }),
+    };
+    let defaults = record.defaults.as_ref();
+    let own = [("SLIPWAY_SANDBOX".to_owned(), record.id.clone())];
+    let environment = Environment {
+        user: defaults.map(|defaults| defaults.user.clone()),
+        cwd: defaults.map(|defaults| defaults.cwd.clone()),
+        variables: (defaults.into_iter().flat_map(|defaults| defaults.env.clone()))
+            .chain(own)
+            .chain(record.env.clone())
+            .collect(),
+        secret_files: Vec::new(),
+    };
+    Start { identity, disk_bytes: record.size.disk_bytes(), environment, files: Vec::new() }
+}

@@ -1,0 +1,116 @@
+//! A stop: freeze the guest's file system, pause it, and save. The commit of that save ends the stop; if it
+//! fails, the guest is thawed and runs on.
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use slipway_blockstore::Volume;
+use slipway_guest_agent::client::Frozen;
+use slipway_vmm::Exit;
+
+use super::Runner;
+use crate::guest::Guest;
+use crate::save::Reason;
+use crate::{Error, Result, Sandbox, Stop, describe};
+
+/// For commands and services to end by themselves.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
+/// A guest that neither answers nor writes for this long is taken to be hung.
+const QUIET_LIMIT: Duration = Duration::from_secs(30);
+/// For one that keeps writing, as a guest with gigabytes in its page cache does.
+const FREEZE_LIMIT: Duration = Duration::from_secs(600);
+
+impl Runner {
+    pub(super) async fn stop(&mut self, record: &Sandbox) -> Result<()> {
+        let Some(stop) = record.stop() else { return Ok(()) };
+        let slot = self.slot.clone();
+        let same = |now: &Stop| now.id == stop.id && now.forced == stop.forced;
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.save_last(record, stop) => outcome,
+            // The save's own commit gets here too. A resume lets the next start wake the guest.
+            () = slot.until_record(|now| !now.stop().is_some_and(same)) => return Ok(()),
+        };
+        let Err(error) = outcome else { return Ok(()) };
+        let why = describe(&error);
+        if stop.forced {
+            let lacking = format!("the last save failed, so the disk is as it was at the one before: {why}");
+            return self
+                .control
+                .apply(&self.id, |sandbox| sandbox.stopped(&stop.id, Some(lacking)))
+                .await
+                .map(drop);
+        }
+        if let Some(guest) = self.guest()
+            && guest.machine.resume().await.is_ok()
+        {
+            self.slot.set(|held| held.guest = Some(guest));
+        }
+        let failing = |sandbox: &mut Sandbox| {
+            sandbox.save_error = Some(why.clone());
+            sandbox.stop_failed(&stop.id, why);
+        };
+        self.control.apply(&self.id, failing).await?;
+        Err(error)
+    }
+
+    async fn save_last(&mut self, record: &Sandbox, stop: &Stop) -> Result<()> {
+        self.slot.set(|held| held.guest = None);
+        let Some(volume) = self.open_disk(record).await? else {
+            return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
+        };
+        // The file system stays frozen for as long as this is kept.
+        let quiet = match self.guest() {
+            Some(guest) => self.quieten(&guest, &volume, stop).await,
+            None => Ok(None),
+        };
+        let lacking = quiet
+            .as_ref()
+            .err()
+            .map(|error| format!("writes that the guest had not flushed are lost: {}", describe(error)));
+        let stopped = |sandbox: &mut Sandbox| sandbox.stopped(&stop.id, lacking);
+        self.control.store_volume(&self.id, &volume, self.epoch, Reason::Stop, stopped).await
+    }
+
+    /// Gets all that the guest has written onto the disk, and keeps it from writing more.
+    async fn quieten(&mut self, guest: &Guest, volume: &Volume, stop: &Stop) -> Result<Option<Frozen>> {
+        if let Some(Exit::PowerOff | Exit::Reboot) = guest.machine.exited().now_or_never() {
+            return Ok(None);
+        }
+        // An attempt that was cut short may have left it paused.
+        drop(guest.machine.resume());
+        if stop.shutdown && !self.spent {
+            self.spent = true;
+            let limit = SHUTDOWN_GRACE + QUIET_LIMIT;
+            if let Err(error) = guest.ask("shut down", limit, |agent| agent.shutdown(SHUTDOWN_GRACE)).await {
+                tracing::warn!(sandbox = self.id, "stopping it as it is: {}", describe(&error));
+            }
+        }
+        let hung = async {
+            let mut status = volume.status();
+            loop {
+                let unsaved = status.borrow_and_update().unsaved_bytes;
+                tokio::time::sleep(QUIET_LIMIT).await;
+                let now = status.borrow();
+                if now.unsaved_bytes == unsaved && now.stalled.is_none() {
+                    return Error::Silent { task: "answer", seconds: QUIET_LIMIT.as_secs() };
+                }
+            }
+        };
+        let frozen = tokio::select! {
+            frozen = guest.ask("freeze its file system", FREEZE_LIMIT, |agent| agent.freeze()) => frozen,
+            error = hung => Err(error),
+        };
+        let paused = guest.machine.pause().await;
+        match frozen {
+            Err(Error::Ended(Exit::PowerOff | Exit::Reboot)) => Ok(None),
+            Ok(frozen) => {
+                paused
+                    .inspect_err(|error| tracing::debug!(sandbox = self.id, "frozen but not paused: {error}"))
+                    .ok();
+                Ok(Some(frozen))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

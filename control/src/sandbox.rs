@@ -1,0 +1,412 @@
+//! A sandbox's record, and every change of its state. Nothing here does I/O.
+//!
+//! The record is the intent: a request changes it and returns, and the sandbox's host then makes it so.
+//! It is stored as JSON, so a field that is added needs a default.
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use slipway_blockstore::{Domain, Root};
+use slipway_images::Defaults;
+
+use crate::database::now;
+use crate::request::{DEFAULT_TTL_SECONDS, Launch, Pairs, StopRequest, Ttl, check_env};
+use crate::{Error, Result, Size, ids};
+
+/// How many stops are remembered, for those who ask how one ended.
+const STOPS_KEPT: usize = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Provisioning,
+    /// A fork's first start.
+    Cloning,
+    Ready,
+    Archiving,
+    Archived,
+    Error,
+    /// Gone for callers; its host has yet to erase it.
+    Deleted,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Provisioning => "provisioning",
+            Self::Cloning => "cloning",
+            Self::Ready => "ready",
+            Self::Archiving => "archiving",
+            Self::Archived => "archived",
+            Self::Error => "error",
+            Self::Deleted => "deleted",
+        }
+    }
+
+    /// The word that people are shown.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Archiving => "stopping",
+            Self::Archived => "stopped",
+            state => state.name(),
+        }
+    }
+
+    pub fn is_starting(self) -> bool {
+        matches!(self, Self::Provisioning | Self::Cloning)
+    }
+
+    pub fn is_active(self) -> bool {
+        self.is_starting() || self == Self::Ready
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum StopStatus {
+    Pending,
+    /// The last save failed. The guest runs on, and the save is tried again.
+    Failing,
+    Completed,
+    Superseded,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Stop {
+    pub id: String,
+    pub status: StopStatus,
+    pub requested_at: Timestamp,
+    pub last_attempt_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    /// Why it is failing or, once it has completed, what the saved disk lacks.
+    pub error: Option<String>,
+    pub forced: bool,
+    pub shutdown: bool,
+    /// Who or what asked for it.
+    pub reason: String,
+}
+
+/// One phase of a start, and how long it took.
+#[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Phase {
+    pub name: String,
+    pub milliseconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct StartReport {
+    /// Where the machine came from: `spare`, `restore` or `boot`.
+    pub machine: String,
+    /// Whether it had this disk mounted already.
+    pub warm: bool,
+    pub phases: Vec<Phase>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sandbox {
+    pub id: String,
+    pub owner: String,
+    pub name: String,
+    pub labels: Pairs,
+    pub state: State,
+    pub error: Option<String>,
+    /// The host that has its machine or any of its unsaved writes.
+    pub host: Option<String>,
+    /// Rises whenever what a host holds of the disk is given up. A save from an older epoch never commits.
+    pub epoch: u32,
+    pub size: Size,
+    pub image: String,
+    /// Known, like `root`, once the image is built.
+    pub defaults: Option<Defaults>,
+    pub env: Pairs,
+    pub no_env: bool,
+    pub forked_from: Option<String>,
+    /// The disk as it was last saved, or else as it was given.
+    pub root: Option<Root>,
+    /// The newest snapshot, and how many there have been.
+    pub snapshot: Option<String>,
+    pub generation: u32,
+    /// The instant that the last save holds.
+    pub saved_at: Option<Timestamp>,
+    pub save_error: Option<String>,
+    pub ttl_seconds: Option<u32>,
+    pub stop_at: Option<Timestamp>,
+    /// Oldest first.
+    pub stops: Vec<Stop>,
+    pub last_start: Option<StartReport>,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    pub stopped_at: Option<Timestamp>,
+}
+
+impl Sandbox {
+    pub(crate) fn new(owner: &str, host: &str, image: &str, size: Size) -> Self {
+        let (id, now) = (ids::sandbox(), now());
+        Self {
+            name: id.clone(),
+            id,
+            owner: owner.into(),
+            labels: Pairs::new(),
+            state: State::Provisioning,
+            error: None,
+            host: Some(host.into()),
+            epoch: 1,
+            size,
+            image: image.into(),
+            defaults: None,
+            env: Pairs::new(),
+            no_env: false,
+            forked_from: None,
+            root: None,
+            snapshot: None,
+            generation: 0,
+            saved_at: None,
+            save_error: None,
+            ttl_seconds: Some(DEFAULT_TTL_SECONDS),
+            stop_at: None,
+            stops: Vec::new(),
+            last_start: None,
+            created_at: now,
+            updated_at: now,
+            stopped_at: None,
+        }
+    }
+
+    /// A new sandbox with this one's disk, size and variables, and neither its labels nor its auto-stop.
+    pub(crate) fn fork(&self, owner: &str, host: &str) -> Result<Self> {
+        if self.root.is_none() || (self.state.is_starting() && self.snapshot.is_none()) {
+            let message = format!("a fork needs a completed snapshot, and {} has not started yet", self.id);
+            return Err(Error::conflict("fork_failed", message));
+        }
+        Ok(Self {
+            state: State::Cloning,
+            defaults: self.defaults.clone(),
+            env: self.env.clone(),
+            no_env: self.no_env,
+            forked_from: Some(self.id.clone()),
+            root: self.root,
+            ..Self::new(owner, host, &self.image, self.size)
+        })
+    }
+
+    /// Dedup, cache and keys stop here.
+    pub(crate) fn domain(&self) -> Domain {
+        Domain::named(&self.owner)
+    }
+
+    /// What this epoch's overlay and machine are called on their host.
+    pub(crate) fn incarnation(&self) -> String {
+        format!("{}.{}", self.id, self.epoch)
+    }
+
+    /// The stop that is under way.
+    pub fn stop(&self) -> Option<&Stop> {
+        self.stops.last().filter(|_| self.state == State::Archiving)
+    }
+
+    fn stop_mut(&mut self) -> Option<&mut Stop> {
+        self.stops.last_mut().filter(|_| self.state == State::Archiving)
+    }
+
+    /// Takes a request's variables and auto-stop, and starts the clock.
+    pub(crate) fn configure(&mut self, launch: &Launch) -> Result<()> {
+        if launch.no_env {
+            self.no_env = true;
+            self.env.clear();
+        }
+        if let Some(env) = &launch.env {
+            check_env(env)?;
+            self.env = env.clone();
+        }
+        self.set_ttl(launch.ttl)
+    }
+
+    pub(crate) fn resize(&mut self, size: Size) -> Result<()> {
+        self.root = self.root.map(|root| root.grown(size.disk_bytes())).transpose()?;
+        self.size = size;
+        Ok(())
+    }
+
+    /// Counts auto-stop from now: for the given time, or else for the stored one.
+    pub(crate) fn set_ttl(&mut self, ttl: Option<Ttl>) -> Result<()> {
+        if let Some(ttl) = ttl {
+            self.ttl_seconds = ttl.checked()?;
+        }
+        let running_for = self.ttl_seconds.filter(|_| self.state.is_active());
+        self.stop_at = running_for.map(|seconds| now() + SignedDuration::from_secs(seconds.into()));
+        Ok(())
+    }
+
+    pub(crate) fn became_ready(&mut self, report: StartReport) {
+        if self.state.is_starting() {
+            self.state = State::Ready;
+            self.last_start = Some(report);
+        }
+    }
+
+    pub(crate) fn rebooted(&mut self) {
+        if self.state == State::Ready {
+            self.state = State::Provisioning;
+        }
+    }
+
+    /// The machine is gone, or never came. A stop that is under way goes on without it.
+    pub(crate) fn failed(&mut self, why: String) {
+        if self.state.is_active() {
+            self.state = State::Error;
+            self.error = Some(why);
+            self.stop_at = None;
+            self.stopped_at = Some(now());
+        }
+    }
+
+    pub(crate) fn request_stop(&mut self, request: StopRequest, reason: &str) {
+        if self.state.is_active() || self.state == State::Error {
+            self.state = State::Archiving;
+            self.stop_at = None;
+            self.stops.drain(..self.stops.len().saturating_sub(STOPS_KEPT - 1));
+            self.stops.push(Stop {
+                id: ids::hex::<8>("stop_"),
+                status: StopStatus::Pending,
+                requested_at: now(),
+                last_attempt_at: None,
+                ended_at: None,
+                error: None,
+                forced: false,
+                shutdown: request.shutdown,
+                reason: reason.into(),
+            });
+        }
+        if let Some(stop) = self.stop_mut() {
+            stop.status = StopStatus::Pending;
+            stop.forced |= request.force;
+        }
+        // No host holds anything that the last save lacks.
+        if self.host.is_none() {
+            self.end_stop(None);
+        }
+    }
+
+    pub(crate) fn stop_failed(&mut self, stop_id: &str, why: String) {
+        if let Some(stop) = self.stop_mut().filter(|stop| stop.id == stop_id) {
+            stop.status = StopStatus::Failing;
+            stop.last_attempt_at = Some(now());
+            stop.error = Some(why);
+        }
+    }
+
+    /// Only the stop that froze the guest may end it: after a resume the guest has written more.
+    pub(crate) fn stopped(&mut self, stop_id: &str, lacking: Option<String>) {
+        if self.stop().is_some_and(|stop| stop.id == stop_id) {
+            self.end_stop(lacking);
+        }
+    }
+
+    fn end_stop(&mut self, lacking: Option<String>) {
+        let now = Some(now());
+        let Some(stop) = self.stop_mut() else { return };
+        stop.status = StopStatus::Completed;
+        (stop.last_attempt_at, stop.ended_at, stop.error) = (now, now, lacking);
+        self.state = State::Archived;
+        self.error = None;
+        self.save_error = None;
+        self.stopped_at = now;
+    }
+
+    pub(crate) fn resume(&mut self, host: &str, launch: &Launch) -> Result<()> {
+        let size = launch.size.for_disk_of(self.size)?;
+        // Whether a host still has the machine or the overlay that was made for the present size.
+        let held = self.state != State::Archived && self.host.is_some();
+        if held && size != self.size {
+            let message =
+                format!("{} is {}: its size can change once it has stopped", self.id, self.state.label());
+            return Err(Error::conflict("not_stopped", message));
+        }
+        if self.state.is_active() {
+            return Ok(());
+        }
+        if let Some(stop) = self.stop_mut() {
+            (stop.status, stop.ended_at) = (StopStatus::Superseded, Some(now()));
+        }
+        if !held {
+            self.epoch += 1;
+        }
+        self.host.get_or_insert_with(|| host.into());
+        self.state = State::Provisioning;
+        self.error = None;
+        self.stopped_at = None;
+        self.resize(size)?;
+        self.configure(launch)
+    }
+
+    /// Some host has to erase it: the one that holds it, or else `host`.
+    pub(crate) fn delete(&mut self, host: &str) {
+        self.state = State::Deleted;
+        self.host.get_or_insert_with(|| host.into());
+    }
+
+    /// Its host holds nothing of it any more.
+    pub(crate) fn released(&mut self) {
+        if matches!(self.state, State::Archived | State::Error) {
+            self.host = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{SandboxType, SizeRequest};
+
+    fn running() -> Sandbox {
+        Sandbox { state: State::Ready, ..Sandbox::new("owner", "here", "base", SandboxType::Large.size()) }
+    }
+
+    fn stop(sandbox: &mut Sandbox) -> String {
+        sandbox.request_stop(StopRequest::default(), "test");
+        sandbox.stops.last().unwrap().id.clone()
+    }
+
+    #[test]
+    fn the_save_of_a_superseded_stop_does_not_end_a_later_one() {
+        let mut sandbox = running();
+        let first = stop(&mut sandbox);
+        assert_eq!(stop(&mut sandbox), first);
+        sandbox.resume("here", &Launch::default()).unwrap();
+        let second = stop(&mut sandbox);
+
+        sandbox.stopped(&first, None);
+        assert_eq!((sandbox.state, sandbox.stops[0].status), (State::Archiving, StopStatus::Superseded));
+        sandbox.stopped(&second, None);
+        assert_eq!((sandbox.state, sandbox.epoch), (State::Archived, 1));
+    }
+
+    #[test]
+    fn a_resume_keeps_the_epoch_while_a_host_holds_unsaved_writes() {
+        let mut sandbox = running();
+        sandbox.failed("killed".into());
+        sandbox.resume("there", &Launch::default()).unwrap();
+        assert_eq!((sandbox.epoch, sandbox.host.as_deref()), (1, Some("here")));
+
+        sandbox.failed("killed".into());
+        sandbox.released();
+        sandbox.resume("there", &Launch::default()).unwrap();
+        assert_eq!((sandbox.epoch, sandbox.host.as_deref()), (2, Some("there")));
+    }
+
+    #[test]
+    fn a_smaller_type_keeps_the_disk_and_a_smaller_disk_is_refused() {
+        let mut sandbox = running();
+        let id = stop(&mut sandbox);
+        sandbox.stopped(&id, None);
+        let sized = |size| Launch { size, ..Launch::default() };
+
+        assert!(
+            sandbox.resume("here", &sized(SizeRequest { disk_gib: Some(51), ..Default::default() })).is_err()
+        );
+        let small = SizeRequest { sandbox_type: Some(SandboxType::Small), ..Default::default() };
+        sandbox.resume("here", &sized(small)).unwrap();
+        assert_eq!(sandbox.size, Size { vcpus: 2, memory_mib: 4096, disk_gib: 111 });
+    }
+}

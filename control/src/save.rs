@@ -1,0 +1,137 @@
+//! Saving a disk: sync the guest, take the instant, store it, commit the row, and only then drop the overlay.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use slipway_blockstore::{SaveOptions, Volume};
+use tokio::time::Instant;
+
+use crate::database::now;
+use crate::slot::Slot;
+use crate::{Control, Error, Result, Sandbox, State, catalog, describe};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reason {
+    Minute,
+    Fork,
+    Stop,
+    /// What a lost machine had flushed.
+    Salvage,
+}
+
+impl Reason {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Minute => "minute",
+            Self::Fork => "fork",
+            Self::Stop => "stop",
+            Self::Salvage => "salvage",
+        }
+    }
+
+    fn options(self) -> SaveOptions {
+        match self {
+            Self::Minute => SaveOptions::ROUTINE,
+            Self::Fork => SaveOptions::NOW,
+            Self::Stop | Self::Salvage => SaveOptions::LAST,
+        }
+    }
+
+    /// How long the guest has to write out what it holds in memory. A hung guest is saved all the same.
+    fn patience(self) -> Duration {
+        Duration::from_secs(if self == Self::Minute { 5 } else { 120 })
+    }
+}
+
+impl Control {
+    /// Saves a sandbox's disk as it is now, if this host has it open.
+    pub(crate) async fn save(self: &Arc<Self>, slot: &Slot, reason: Reason) -> Result<()> {
+        let (id, volume, guest) =
+            slot.read(|held| (held.record.id.clone(), held.volume.clone(), held.guest.clone()));
+        let Some((volume, epoch)) = volume else { return Ok(()) };
+        if let Some(guest) = guest
+            && let Err(error) = guest.ask("sync", reason.patience(), |agent| agent.sync()).await
+        {
+            tracing::warn!(sandbox = id, "saving without a sync: {}", describe(&error));
+        }
+        match self.store_volume(&id, &volume, epoch, reason, |_| {}).await {
+            // A stop that ended meanwhile has saved all of it.
+            Err(_)
+                if slot.read(|held| held.record.state == State::Archived || held.record.epoch != epoch) =>
+            {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Stores a volume and commits it as the sandbox's disk, together with whatever `also` changes.
+    pub(crate) async fn store_volume(
+        self: &Arc<Self>,
+        id: &str,
+        volume: &Volume,
+        epoch: u32,
+        reason: Reason,
+        also: impl FnOnce(&mut Sandbox),
+    ) -> Result<()> {
+        let asked_at = now();
+        let saved = volume.save(reason.options()).await?;
+        let mut change = self.edit(id).await?;
+        let ended = matches!(change.state, State::Archived | State::Deleted);
+        if ended || change.epoch != epoch || change.host.as_ref() != Some(&self.host) {
+            return Err(Error::Fenced { id: id.into() });
+        }
+        if saved.changed() || change.snapshot.is_none() {
+            catalog::commit(&mut change.transaction, saved.ticket()).await?;
+            let snapshot = uuid::Uuid::new_v4().to_string();
+            change.generation += 1;
+            sqlx::query(
+                "INSERT INTO snapshots (id, sandbox, generation, root, reason, stored_bytes, created_at) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7)",
+            )
+            .bind(&snapshot)
+            .bind(id)
+            .bind(i64::from(change.generation))
+            .bind(saved.root().to_string())
+            .bind(reason.name())
+            .bind(saved.figures().stored_bytes as i64)
+            .bind(asked_at.as_millisecond())
+            .execute(&mut *change.transaction)
+            .await?;
+            change.snapshot = Some(snapshot);
+        }
+        change.root = Some(saved.root());
+        change.saved_at = Some(asked_at);
+        change.save_error = None;
+        also(&mut change);
+        change.commit().await?;
+        Ok(saved.committed().await?)
+    }
+
+    /// Saves a disk each minute in which it changed, and sooner if much is unsaved. An idle disk has no timer.
+    pub(crate) async fn keep_saving(self: Arc<Self>, slot: Slot, volume: Volume) {
+        let every = self.config.settings.save_every;
+        let mut due = Instant::now() + every;
+        let mut status = volume.status();
+        loop {
+            volume.changed().await;
+            let _ = tokio::time::timeout_at(due, status.wait_for(|status| status.wants_save)).await;
+            // A stop makes a save of its own, and a machine that is starting has nothing to lose yet.
+            slot.until_record(|record| record.state == State::Ready).await;
+            due = Instant::now() + every;
+            if let Err(error) = self.save(&slot, Reason::Minute).await {
+                self.note_failed_save(&slot.record().id, &error).await;
+                tokio::time::sleep(every.min(Duration::from_secs(5))).await;
+                due = Instant::now();
+            }
+        }
+    }
+
+    pub(crate) async fn note_failed_save(self: &Arc<Self>, id: &str, error: &Error) {
+        let why = describe(error);
+        tracing::error!(sandbox = id, "the disk was not saved: {why}");
+        if let Err(error) = self.apply(id, |sandbox| sandbox.save_error = Some(why)).await {
+            tracing::error!(sandbox = id, "nor could that be recorded: {}", describe(&error));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What this host holds of each sandbox. A slot exists exactly while the record names this host, and its
+//! runner lives as long.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use slipway_blockstore::Volume;
+use slipway_images::Step;
+use tokio::sync::watch;
+
+use crate::guest::Guest;
+use crate::runner::Runner;
+use crate::{Control, Sandbox};
+
+#[derive(Clone)]
+pub(crate) struct Held {
+    /// As last committed.
+    pub(crate) record: Sandbox,
+    /// The open disk, with the epoch that opened it.
+    pub(crate) volume: Option<(Volume, u32)>,
+    /// There while commands work.
+    pub(crate) guest: Option<Guest>,
+    /// What a first start is building.
+    pub(crate) building: Option<Step>,
+    /// The host has let go, and nothing here changes again.
+    pub(crate) closed: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Slot(watch::Sender<Held>);
+
+impl Slot {
+    pub(crate) fn record(&self) -> Sandbox {
+        self.0.borrow().record.clone()
+    }
+
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&Held) -> T) -> T {
+        read(&self.0.borrow())
+    }
+
+    pub(crate) fn set(&self, change: impl FnOnce(&mut Held)) {
+        self.0.send_modify(change);
+    }
+
+    /// Waits until `ready` gives something.
+    pub(crate) async fn until<T>(&self, mut ready: impl FnMut(&Held) -> Option<T>) -> T {
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Some(value) = ready(&changes.borrow_and_update()) {
+                return value;
+            }
+            changes.changed().await.expect("this slot is a sender");
+        }
+    }
+
+    /// Waits until the record satisfies `done`.
+    pub(crate) async fn until_record(&self, done: impl Fn(&Sandbox) -> bool) {
+        self.until(|held| done(&held.record).then_some(())).await;
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.until(|held| held.closed.then_some(())).await;
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Slots(Mutex<HashMap<String, Slot>>);
+
+impl Slots {
+    pub(crate) fn all(&self) -> Vec<Slot> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    pub(crate) fn close(&self, id: &str) {
+        if let Some(slot) = self.0.lock().remove(id) {
+            slot.set(|held| held.closed = true);
+        }
+    }
+
+    fn open(&self, record: &Sandbox) -> Slot {
+        let held = Held { record: record.clone(), volume: None, guest: None, building: None, closed: false };
+        let slot = Slot(watch::Sender::new(held));
+        self.0.lock().insert(record.id.clone(), slot.clone());
+        slot
+    }
+}
+
+impl Control {
+    pub(crate) fn slot(&self, id: &str) -> Option<Slot> {
+        self.slots.0.lock().get(id).cloned()
+    }
+
+    /// Passes on a record that was just committed. The caller holds its lock.
+    pub(crate) fn follow(self: &Arc<Self>, record: &Sandbox) {
+        let here = record.host.as_ref() == Some(&self.host);
+        match self.slot(&record.id) {
+            Some(slot) => slot.set(|held| held.record = record.clone()),
+            None if here => drop(tokio::spawn(Runner::new(self.clone(), self.slots.open(record)).run())),
+            None => {}
+        }
+        if !here {
+            self.slots.close(&record.id);
+        }
+    }
+
+    /// Takes up a sandbox that an earlier daemon left on this host.
+    pub(crate) async fn take_up(self: &Arc<Self>, record: &Sandbox) {
+        let mut runner = Runner::new(self.clone(), self.slots.open(record));
+        runner.reconnect().await;
+        tokio::spawn(runner.run());
+    }
+}
