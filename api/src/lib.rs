@@ -1,1 +1,16 @@
-//! HTTP routes and wire types.
+//! slipway's HTTP API: Boat's routes and shapes, and slipway's own beside them.
+//!
+//! `wire` holds what is sent, for the CLI as well. Each module of `routes` serves one subject, and the
+//! OpenAPI document is generated from them.
+
+mod error;
+mod extract;
+mod reply;
+mod routes;
+mod server;
+pub mod wire;
+
+pub use server::serve;
+
+/// The start of every route's path.
+pub const BASE_PATH: &str = "/api/v1";

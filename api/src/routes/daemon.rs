@@ -1,0 +1,56 @@
+//! The daemon itself, and tokens.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use slipway_control::Control;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::error::Result;
+use crate::extract::{Api, Body, Who};
+use crate::reply::{Reply, reply};
+use crate::server::App;
+use crate::wire::{DaemonStatus, Key, KeyCreated, KeyRequest, Success};
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(daemon_status)).routes(routes!(stop_daemon)).routes(routes!(create_key))
+}
+
+fn status_of(control: &Control) -> Result<DaemonStatus> {
+    let status = control.status()?;
+    Ok(DaemonStatus {
+        version: env!("CARGO_PKG_VERSION").into(),
+        host: status.host,
+        hypervisor: status.hypervisor.name().into(),
+        running_sandboxes: status.running,
+        spare_machines: status.spares,
+        memory_available_bytes: status.memory_available,
+        memory_reserve_bytes: status.memory_reserve,
+    })
+}
+
+#[utoipa::path(get, path = "/daemon", responses((status = 200, body = Success<DaemonStatus>)))]
+async fn daemon_status(control: Api) -> Result<Reply<DaemonStatus>> {
+    Ok(reply("daemon.status", status_of(&control)?))
+}
+
+/// Saves and stops every sandbox on this host, then ends the daemon. If a disk cannot be saved, it stays up.
+#[utoipa::path(post, path = "/daemon/stop", responses((status = 200, body = Success<DaemonStatus>)))]
+async fn stop_daemon(State(app): State<App>, caller: Who) -> Result<Reply<DaemonStatus>> {
+    caller.require_operator()?;
+    app.control.stop_all().await?;
+    app.stopped.cancel();
+    Ok(reply("daemon.stopped", status_of(&app.control)?))
+}
+
+/// Makes a token for the caller's account. Its secret is shown this once.
+#[utoipa::path(post, path = "/api-keys/scoped", request_body = KeyRequest, responses((status = 201, body = Success<KeyCreated>)))]
+async fn create_key(
+    control: Api,
+    caller: Who,
+    Body(request): Body<KeyRequest>,
+) -> Result<(StatusCode, Reply<KeyCreated>)> {
+    let token = control.create_token(&caller, request.name.as_deref().unwrap_or("token")).await?;
+    let api_key = Key { id: token.id, name: token.name, created_at: token.created_at };
+    Ok((StatusCode::CREATED, reply("api_key.created", KeyCreated { api_key, secret: token.secret })))
+}

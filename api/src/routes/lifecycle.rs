@@ -1,0 +1,222 @@
+//! Create, fork, resume, stop and delete, which answer at once, and `wait`, which answers when they are done.
+
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
+use serde::Deserialize;
+use slipway_control::{Launch, NewSandbox, SizeRequest, Step};
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::BASE_PATH;
+use crate::error::{ApiError, Result};
+use crate::extract::{Api, Body, Path, Query, Who, confirmed};
+use crate::reply::{Reply, lines, reply};
+use crate::wire::*;
+
+type Accepted<T> = Result<(StatusCode, Reply<T>)>;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create))
+        .routes(routes!(fork))
+        .routes(routes!(resume))
+        .routes(routes!(stop))
+        .routes(routes!(get_stop))
+        .routes(routes!(delete))
+        .routes(routes!(get_deletion))
+        .routes(routes!(wait))
+}
+
+/// Refuses the first of these fields that is set.
+fn refuse(fields: &[(&str, bool)], why: &str) -> Result<()> {
+    match fields.iter().find(|(_, set)| *set) {
+        Some((field, _)) => Err(ApiError::invalid("unsupported_field", format!("{field} {why}"))),
+        None => Ok(()),
+    }
+}
+
+impl StartRequest {
+    fn launch(&self) -> Result<Launch> {
+        if let Some(name) = self.environment.as_deref().filter(|&name| name != "base") {
+            return Err(ApiError::invalid(
+                "unknown_environment",
+                format!("there is no environment {name:?}"),
+            ));
+        }
+        let unsupported = [
+            ("snapshots: false", self.snapshots == Some(false)),
+            ("a count above 1", self.count.is_some_and(|count| count != 1)),
+        ];
+        refuse(&unsupported, "is not supported")?;
+        Ok(Launch {
+            size: SizeRequest {
+                sandbox_type: self.sandbox_type,
+                vcpus: self.vcpu,
+                memory_mib: self.memory_mib,
+                disk_gib: self.disk_gib,
+            },
+            ttl: self.ttl_seconds.map(Into::into),
+            env: self.env.clone(),
+            no_env: self.no_env.unwrap_or(false),
+        })
+    }
+
+    fn new_sandbox(&self) -> Result<NewSandbox> {
+        Ok(NewSandbox {
+            launch: self.launch()?,
+            name: self.name.clone(),
+            unique_name: self.unique_name.unwrap_or(false),
+            labels: self.labels.clone().unwrap_or_default(),
+        })
+    }
+}
+
+/// Starts a new sandbox from an image.
+#[utoipa::path(post, path = "/sandboxes", request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
+async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
+    let sandbox = control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?;
+    let created =
+        Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox: sandbox.into() };
+    Ok((StatusCode::ACCEPTED, reply("sandbox.created", created)))
+}
+
+/// Starts a new sandbox from a copy of this one's disk as it is now.
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/fork", params(("sandboxId" = String, Path)),
+    request_body = StartRequest, responses((status = 202, body = Success<Action>)))]
+async fn fork(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    Body(request): Body<StartRequest>,
+) -> Accepted<Action> {
+    refuse(&[("image", request.image.is_some())], "cannot be set on a fork")?;
+    let sandbox = control.fork(&caller, &id, request.new_sandbox()?).await?;
+    Ok((StatusCode::ACCEPTED, reply("sandbox.forking", sandbox.into())))
+}
+
+/// Starts a stopped or lost sandbox again, or calls off its stop.
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/resume", params(("sandboxId" = String, Path)),
+    request_body = StartRequest, responses((status = 202, body = Success<Action>)))]
+async fn resume(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    Body(request): Body<StartRequest>,
+) -> Accepted<Action> {
+    let fixed = [
+        ("image", request.image.is_some()),
+        ("name", request.name.is_some()),
+        ("labels", request.labels.is_some()),
+    ];
+    refuse(&fixed, "cannot be set on a resume")?;
+    let sandbox = control.resume(&caller, &id, request.launch()?).await?;
+    Ok((StatusCode::ACCEPTED, reply("sandbox.resuming", sandbox.into())))
+}
+
+/// Saves the disk and ends the machine.
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/stop", params(("sandboxId" = String, Path)), request_body = StopRequest,
+    responses((status = 202, body = Success<Stopping>), (status = 200, body = Success<Stopping>)))]
+async fn stop(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    Body(request): Body<StopRequest>,
+) -> Accepted<Stopping> {
+    let forced = request.force.unwrap_or(false);
+    let request = slipway_control::StopRequest { force: forced, shutdown: request.shutdown.unwrap_or(false) };
+    let action = Action::from(control.stop(&caller, &id, request).await?);
+    let status = if action.status == State::Archived { StatusCode::OK } else { StatusCode::ACCEPTED };
+    let operation = action.sandbox.stop.clone();
+    let status_url =
+        operation.as_ref().map(|stop| format!("{BASE_PATH}/sandboxes/{}/stops/{}", action.id, stop.id));
+    Ok((status, reply("sandbox.stopping", Stopping { action, operation, status_url, forced })))
+}
+
+/// One of a sandbox's last eight stops.
+#[utoipa::path(get, path = "/sandboxes/{sandboxId}/stops/{stopId}",
+    params(("sandboxId" = String, Path), ("stopId" = String, Path)), responses((status = 200, body = Success<OneStop>)))]
+async fn get_stop(
+    control: Api,
+    caller: Who,
+    Path((id, stop)): Path<(String, String)>,
+) -> Result<Reply<OneStop>> {
+    let sandbox = control.find(&caller, &id).await?;
+    let found = sandbox.stops.into_iter().find(|known| known.id == stop);
+    let stop = found.ok_or_else(|| slipway_control::Error::not_found("stop", &stop))?;
+    Ok(reply("stop.status", OneStop { id: sandbox.id, stop }))
+}
+
+/// Erases a sandbox with its disk and snapshots. Its forks are not touched.
+#[utoipa::path(delete, path = "/sandboxes/{sandboxId}",
+    params(("sandboxId" = String, Path), ("X-Ascii-Confirm-Delete" = String, Header)),
+    responses((status = 202, body = Success<OneDeletion>)))]
+async fn delete(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> Accepted<OneDeletion> {
+    confirmed(&headers, &id)?;
+    Ok((StatusCode::ACCEPTED, reply("sandbox.deleting", control.delete(&caller, &id).await?.into())))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct DeletionQuery {
+    /// Answers only once it has completed.
+    wait: Option<bool>,
+}
+
+#[utoipa::path(get, path = "/deletion-operations/{operationId}", params(("operationId" = String, Path), DeletionQuery),
+    responses((status = 200, body = Success<OneDeletion>)))]
+async fn get_deletion(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    Query(query): Query<DeletionQuery>,
+) -> Result<Reply<OneDeletion>> {
+    let deletion = match query.wait {
+        Some(true) => control.wait_for_deletion(&caller, &id).await?,
+        _ => control.deletion(&caller, &id).await?,
+    };
+    Ok(reply("deletion.operation", deletion.into()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct WaitQuery {
+    #[serde(rename = "for")]
+    #[param(inline)]
+    goal: Goal,
+    /// For `stopped`: fail if this stop is called off, rather than wait for a later one.
+    stop: Option<String>,
+}
+
+/// Streams progress until the sandbox gets there, or no longer can.
+#[utoipa::path(get, path = "/sandboxes/{sandboxId}/wait", params(("sandboxId" = String, Path), WaitQuery),
+    responses((status = 200, content_type = "application/x-ndjson", body = Update<Sandbox>)))]
+async fn wait(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    Query(query): Query<WaitQuery>,
+) -> Result<Response> {
+    let sandbox = control.find(&caller, &id).await?;
+    Ok(lines(async move |updates| {
+        let progress = |step: Step| {
+            // A client that reads slowly misses some.
+            let _ = updates.try_send(Update::Progress {
+                message: format!("{}: {}", step.what, step.doing),
+                percent: step.percent,
+            });
+        };
+        let last = match control.wait(sandbox, query.goal, query.stop, progress).await {
+            Ok(sandbox) => Update::Done { result: Sandbox::from(sandbox) },
+            Err(error) => Update::Error { error: ApiError::from(error).problem() },
+        };
+        let _ = updates.send(last).await;
+    }))
+}

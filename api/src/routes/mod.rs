@@ -1,0 +1,24 @@
+//! The routes, a module for each subject.
+
+mod commands;
+mod copy;
+mod daemon;
+mod exec;
+mod lifecycle;
+mod sandboxes;
+
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::server::App;
+
+type Routes = OpenApiRouter<App>;
+
+pub(crate) fn all() -> Routes {
+    Routes::new()
+        .merge(commands::routes())
+        .merge(copy::routes())
+        .merge(daemon::routes())
+        .merge(exec::routes())
+        .merge(lifecycle::routes())
+        .merge(sandboxes::routes())
+}

@@ -1,0 +1,95 @@
+//! The listener, and what happens to every request before its route sees it.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::extract::{FromRef, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use slipway_control::{Control, ids};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::error::{ApiError, REQUEST_ID};
+use crate::{BASE_PATH, routes};
+
+/// For replies that are on their way when the daemon ends.
+const LAST_REPLIES: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub(crate) struct App {
+    pub(crate) control: Arc<Control>,
+    /// Cancelled when a caller has had the daemon stop.
+    pub(crate) stopped: CancellationToken,
+}
+
+impl FromRef<App> for Arc<Control> {
+    fn from_ref(app: &App) -> Self {
+        app.control.clone()
+    }
+}
+
+/// Serves the API until a caller has the daemon stop.
+pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
+    let stopped = CancellationToken::new();
+    let app = App { control, stopped: stopped.clone() };
+    let router = Router::new()
+        .nest(BASE_PATH, routes::all().into())
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such route"))
+        .method_not_allowed_fallback(async || {
+            ApiError::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "method_not_allowed",
+                "this route does not take that method",
+            )
+        })
+        .layer(middleware::from_fn_with_state(app.clone(), admit))
+        .with_state(app);
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let server = axum::serve(listener, router.into_make_service())
+        .with_graceful_shutdown(stopped.clone().cancelled_owned());
+    tokio::select! {
+        outcome = server => outcome,
+        () = async { stopped.cancelled().await; tokio::time::sleep(LAST_REPLIES).await } => Ok(()),
+    }
+}
+
+/// Names the request, checks its token, and runs it in a task of its own, so that a client that hangs up
+/// never leaves a change half made.
+async fn admit(State(control): State<Arc<Control>>, mut request: Request, next: Next) -> Response {
+    let id = ids::hex::<12>("req_");
+    let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
+    let answer = async move {
+        let began = Instant::now();
+        let bearer = request
+            .headers()
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.split_once(' '));
+        let (_, token) =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(|| {
+                ApiError::new(
+                    StatusCode::UNAUTHORIZED,
+                    "unauthorized",
+                    "send a token as `Authorization: Bearer boat_...`",
+                )
+            })?;
+        let caller = control.authenticate(token.trim()).await?;
+        request.extensions_mut().insert(caller);
+        let response = next.run(request).await;
+        tracing::debug!(status = response.status().as_u16(), took = ?began.elapsed());
+        Ok::<_, ApiError>(response)
+    };
+    let task =
+        tokio::spawn(REQUEST_ID.scope(id.clone(), async { answer.await.into_response() }.instrument(span)));
+    let mut response = task.await.unwrap_or_else(|error| {
+        REQUEST_ID
+            .sync_scope(id.clone(), || ApiError::from(slipway_control::Error::from(error)).into_response())
+    });
+    response.headers_mut().insert("x-request-id", HeaderValue::from_str(&id).expect("it is hex"));
+    response
+}

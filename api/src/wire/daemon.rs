@@ -1,0 +1,39 @@
+//! The daemon itself, and tokens.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DaemonStatus {
+    pub version: String,
+    pub host: String,
+    /// `kvm`, `emulated` or `none`.
+    pub hypervisor: String,
+    pub running_sandboxes: usize,
+    pub spare_machines: usize,
+    pub memory_available_bytes: u64,
+    pub memory_reserve_bytes: u64,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct KeyRequest {
+    pub name: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Key {
+    pub id: String,
+    pub name: String,
+    pub created_at: Timestamp,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyCreated {
+    pub api_key: Key,
+    pub secret: String,
+}

@@ -1,0 +1,259 @@
+//! Sandboxes and their lifecycle.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+pub use slipway_control::{Goal, Pairs, Phase, SandboxType, StartReport, State, Stop, StopStatus};
+use utoipa::ToSchema;
+
+use super::{PageInfo, present};
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Sandbox {
+    pub id: String,
+    pub name: String,
+    pub state: State,
+    pub error: Option<String>,
+    /// For a custom size, the smallest type that holds it.
+    #[serde(rename = "type")]
+    pub sandbox_type: SandboxType,
+    pub vcpu: u32,
+    /// Rounded up.
+    #[serde(rename = "memoryGB")]
+    pub memory_gb: u32,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u32,
+    #[serde(rename = "diskGiB")]
+    pub disk_gib: u32,
+    pub image: String,
+    pub forked_from: Option<String>,
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Pairs,
+    pub desktop_available: bool,
+    pub snapshot_available: bool,
+    /// The instant that the last save holds.
+    pub snapshot_completed_at: Option<Timestamp>,
+    /// Why the last attempt to save failed.
+    pub save_error: Option<String>,
+    pub ttl_seconds: Option<u32>,
+    /// When it will be stopped.
+    pub archive_after: Option<Timestamp>,
+    /// The latest stop.
+    pub stop: Option<Stop>,
+    pub last_start: Option<StartReport>,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    pub stopped_at: Option<Timestamp>,
+}
+
+impl From<slipway_control::Sandbox> for Sandbox {
+    fn from(mut sandbox: slipway_control::Sandbox) -> Self {
+        Self {
+            id: sandbox.id,
+            name: sandbox.name,
+            state: sandbox.state,
+            error: sandbox.error,
+            sandbox_type: sandbox.size.sandbox_type(),
+            vcpu: sandbox.size.vcpus.into(),
+            memory_gb: sandbox.size.memory_mib.div_ceil(1024),
+            memory_mib: sandbox.size.memory_mib,
+            disk_gib: sandbox.size.disk_gib,
+            image: sandbox.image,
+            forked_from: sandbox.forked_from,
+            labels: sandbox.labels,
+            desktop_available: false,
+            snapshot_available: sandbox.snapshot.is_some(),
+            snapshot_completed_at: sandbox.saved_at,
+            save_error: sandbox.save_error,
+            ttl_seconds: sandbox.ttl_seconds,
+            archive_after: sandbox.stop_at,
+            stop: sandbox.stops.pop(),
+            last_start: sandbox.last_start,
+            created_at: sandbox.created_at,
+            updated_at: sandbox.updated_at,
+            stopped_at: sandbox.stopped_at,
+        }
+    }
+}
+
+/// Seconds until auto-stop. Null or `"infinite"` turns it off.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a number of seconds, or null for no auto-stop")]
+pub enum Ttl {
+    Seconds(u32),
+    Word(Infinite),
+    Null,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Infinite {
+    Infinite,
+}
+
+impl From<Ttl> for slipway_control::Ttl {
+    fn from(ttl: Ttl) -> Self {
+        if let Ttl::Seconds(seconds) = ttl { Self::Seconds(seconds) } else { Self::AlwaysOn }
+    }
+}
+
+/// The body of create, fork and resume. Each refuses the fields that make no sense for it.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct StartRequest {
+    #[serde(rename = "type")]
+    pub sandbox_type: Option<SandboxType>,
+    pub vcpu: Option<u32>,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: Option<u32>,
+    #[serde(rename = "diskGiB")]
+    pub disk_gib: Option<u32>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<Ttl>,
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub env: Option<Pairs>,
+    pub environment: Option<String>,
+    pub no_env: Option<bool>,
+    pub keep_files: Option<bool>,
+    /// A start is never queued, so this changes nothing.
+    pub fail_fast: Option<bool>,
+    /// For create and fork.
+    pub name: Option<String>,
+    /// Refuses a name that is in use.
+    pub unique_name: Option<bool>,
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub labels: Option<Pairs>,
+    pub monitoring: Option<bool>,
+    /// For create.
+    pub image: Option<String>,
+    pub snapshots: Option<bool>,
+    pub count: Option<u32>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct UpdateRequest {
+    pub name: Option<String>,
+    /// Replaces them all.
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub labels: Option<Pairs>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<Ttl>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StopRequest {
+    /// Stops even if the last save fails, back at the save before it.
+    pub force: Option<bool>,
+    /// Ends commands and services first.
+    pub shutdown: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct OneSandbox {
+    pub sandbox: Sandbox,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxList {
+    pub sandboxes: Vec<Sandbox>,
+    pub page_info: PageInfo,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Created {
+    pub status: State,
+    pub ttl_seconds: Option<u32>,
+    pub sandbox: Sandbox,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Action {
+    pub id: String,
+    pub status: State,
+    pub sandbox: Sandbox,
+}
+
+impl From<slipway_control::Sandbox> for Action {
+    fn from(sandbox: slipway_control::Sandbox) -> Self {
+        Self { id: sandbox.id.clone(), status: sandbox.state, sandbox: sandbox.into() }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Stopping {
+    #[serde(flatten)]
+    pub action: Action,
+    pub operation: Option<Stop>,
+    pub status_url: Option<String>,
+    pub forced: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct OneStop {
+    pub id: String,
+    pub stop: Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Deletion {
+    pub id: String,
+    pub kind: String,
+    pub target_id: String,
+    pub reason: String,
+    pub status: String,
+    pub attempt_count: u32,
+    pub requested_at: Timestamp,
+    pub completed_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct OneDeletion {
+    pub operation: Deletion,
+}
+
+impl From<slipway_control::Deletion> for OneDeletion {
+    fn from(deletion: slipway_control::Deletion) -> Self {
+        let operation = Deletion {
+            id: deletion.id,
+            kind: "sandbox".into(),
+            target_id: deletion.target,
+            reason: "explicit".into(),
+            status: if deletion.completed_at.is_some() { "completed" } else { "processing" }.into(),
+            attempt_count: 1,
+            requested_at: deletion.requested_at,
+            completed_at: deletion.completed_at,
+        };
+        Self { operation }
+    }
+}
+
+/// Says whether `copy` carries a file's bytes or a folder's tar, as `file` or `folder`.
+pub const KIND_HEADER: &str = "x-slipway-kind";
+/// A copied file's permission bits, in decimal.
+pub const MODE_HEADER: &str = "x-slipway-mode";
+
+#[derive(Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct CopyQuery {
+    /// A relative one starts at the user's home.
+    pub path: String,
+    pub user: Option<String>,
+    /// Going in: the name that it takes inside `path`, if that is a folder already.
+    pub name: Option<String>,
+    /// Going in: the body is a folder's contents as a tar, and not one file.
+    pub folder: Option<bool>,
+    /// Going in: a file's permission bits.
+    pub mode: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Copied {
+    pub path: String,
+}
