@@ -1,1 +1,134 @@
-//! The slipway command line.
+//! The `slipway` command. Every verb but `serve` and `doctor` is a client of the API and nothing else.
+//!
+//! What a verb makes or reports goes to standard output; progress and notices go to standard error.
+
+mod client;
+mod copy;
+mod create;
+mod daemon;
+mod doctor;
+mod error;
+mod exec;
+mod lifecycle;
+mod local;
+mod output;
+mod serve;
+mod show;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::error::{Error, Result};
+
+/// `exec`, `run` and `shell` leave 1 and 2 to the command.
+const OWN_FAILURE: u8 = 125;
+
+/// Self-hosted Linux sandboxes that stop, resume and fork in an instant.
+///
+/// ID is a sandbox's id or its name.
+#[derive(Parser)]
+#[command(name = "slipway", version)]
+enum Verb {
+    /// Create a sandbox, run a command in it, and delete it
+    Run(create::Run),
+    /// Create a sandbox
+    New(create::New),
+    /// Run a command in a sandbox
+    Exec(exec::Exec),
+    /// Open a terminal in a sandbox
+    Shell(exec::Shell),
+    /// Copy a file or a folder into or out of a sandbox
+    Cp(copy::Copy),
+    /// Print a sandbox's serial console, or a detached command's output
+    Logs(show::Logs),
+    /// List sandboxes
+    Ls(show::List),
+    /// Describe a sandbox
+    Info(show::Info),
+    /// Set when a sandbox stops by itself, counting from now
+    Extend(lifecycle::Extend),
+    /// Save a sandbox's disk and end its machine
+    Stop(lifecycle::Stop),
+    /// Start a stopped or lost sandbox again
+    Resume(create::Resume),
+    /// Start a new sandbox from a copy of another's disk
+    Fork(create::Fork),
+    /// Erase sandboxes with their disks and snapshots
+    #[command(visible_alias = "rm")]
+    Delete(lifecycle::Delete),
+    /// Wait for a sandbox
+    Wait(lifecycle::Wait),
+    /// Run the daemon in the foreground
+    Serve(serve::Serve),
+    /// Look at or stop the daemon
+    #[command(subcommand)]
+    Daemon(daemon::Daemon),
+    /// Print shell lines that point Boat's clients at this daemon
+    Connect(daemon::Connect),
+    /// Manage API tokens
+    #[command(subcommand)]
+    Token(daemon::Token),
+    /// Check that this machine can run sandboxes
+    Doctor(doctor::Doctor),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Verb {
+    async fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Run(verb) => return verb.run().await,
+            Self::Exec(verb) => return verb.run().await,
+            Self::Shell(verb) => return verb.run().await,
+            Self::Doctor(verb) => return verb.run().await,
+            Self::New(verb) => verb.run().await?,
+            Self::Cp(verb) => verb.run().await?,
+            Self::Logs(verb) => verb.run().await?,
+            Self::Ls(verb) => verb.run().await?,
+            Self::Info(verb) => verb.run().await?,
+            Self::Extend(verb) => verb.run().await?,
+            Self::Stop(verb) => verb.run().await?,
+            Self::Resume(verb) => verb.run().await?,
+            Self::Fork(verb) => verb.run().await?,
+            Self::Delete(verb) => verb.run().await?,
+            Self::Wait(verb) => verb.run().await?,
+            Self::Serve(verb) => verb.run().await?,
+            Self::Daemon(verb) => verb.run().await?,
+            Self::Connect(verb) => verb.run().await?,
+            Self::Token(verb) => verb.run().await?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "slipway", &mut script);
+                output::bytes(&script)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let passes_status = std::env::args_os()
+        .nth(1)
+        .is_some_and(|verb| ["exec", "run", "shell"].iter().any(|&own| verb == own));
+    let verb = match Verb::try_parse() {
+        Ok(verb) => verb,
+        Err(usage) if passes_status && usage.use_stderr() => {
+            let _ = usage.print();
+            return OWN_FAILURE.into();
+        }
+        Err(usage) => usage.exit(),
+    };
+    let mut runtime = match verb {
+        Verb::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = runtime.enable_all().build().map_err(Error::io("starting")).and_then(|runtime| {
+        let outcome = runtime.block_on(verb.run());
+        // A thread may be waiting for input that nobody will type.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| error.report(passes_status))
+}

@@ -1,0 +1,249 @@
+//! `serve`: the daemon. Without hardware virtualization this process keeps the home and the API's port, and
+//! runs the same daemon inside an emulated host.
+
+use std::io::{IsTerminal, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use slipway_control::home::{read_if_present, variable, write_private};
+use slipway_control::{Config, Control, Hypervisor, describe};
+use slipway_emulated_host::{self as emulated, EmulatedHost, Share, Virtualization};
+use tokio::net::TcpListener;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::local::{self, Address, Claim, News};
+use crate::output::{self, Progress};
+use crate::terminal::Signals;
+use crate::{Error, Result};
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// Where the API listens [default: a loopback port that the home keeps]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// Leave the caller's session, and report to it on standard output
+    #[arg(long, hide = true)]
+    detached: bool,
+}
+
+/// Tells whoever started the daemon how the start is going.
+#[derive(Clone)]
+struct Reporter {
+    detached: bool,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl Reporter {
+    fn tell(&self, news: News) {
+        if self.detached {
+            // Whoever started it may have gone.
+            let _ =
+                writeln!(std::io::stdout(), "{}", serde_json::to_string(&news).expect("it is plain data"));
+            return;
+        }
+        let mut progress = self.progress.lock().expect("showing progress does not panic");
+        match news {
+            News::Notice(text) => output::notice(&text),
+            News::Progress { message, percent } => progress.show(&message, percent),
+            News::Ready(address) => {
+                *progress = Progress::default();
+                output::notice(&format!("listening on {}", address.url));
+            }
+            News::Failed(_) => {}
+        }
+    }
+}
+
+impl Serve {
+    pub(crate) async fn run(self) -> Result<()> {
+        let reporter = Reporter { detached: self.detached, progress: Arc::default() };
+        self.serve(&reporter).await.inspect_err(|error| reporter.tell(News::Failed(describe(error))))
+    }
+
+    async fn serve(&self, reporter: &Reporter) -> Result<()> {
+        prepare_process(self.detached)?;
+        let mut config = Config::from_environment()?;
+        if emulated::is_inside() {
+            let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
+            return here(config, listener, None, reporter).await;
+        }
+        config.hypervisor = choose(config.hypervisor, reporter)?;
+        config.home.create()?;
+        let claim = Claim::take(&config.home).await?;
+        let listener = listen(&config, self.listen.or(config.settings.listen), reporter).await?;
+        match config.hypervisor {
+            Hypervisor::Emulated => inside(config, listener, &claim, reporter).await,
+            _ => here(config, listener, Some(&claim), reporter).await,
+        }
+    }
+}
+
+fn prepare_process(detached: bool) -> Result<()> {
+    if detached {
+        // It fails only in a process that leads a group already, which no terminal's Ctrl-C reaches either.
+        let _ = rustix::process::setsid();
+    }
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .map_err(|errno| Error::io("raising the limit on open files")(errno.into()))?;
+    let filter = variable("SLIPWAY_LOG").unwrap_or_else(|| "warn,slipway=info".into());
+    let filter: Targets = filter.parse().map_err(|error| Error::Daemon(format!("SLIPWAY_LOG: {error}")))?;
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal());
+    tracing_subscriber::registry().with(lines).with(filter).init();
+    Ok(())
+}
+
+fn choose(asked: Hypervisor, reporter: &Reporter) -> Result<Hypervisor> {
+    match (asked, emulated::virtualization()) {
+        (Hypervisor::Auto, Virtualization::Hardware) => Ok(Hypervisor::Kvm),
+        (Hypervisor::Auto, lacking) => {
+            reporter.tell(News::Notice(format!(
+                "{lacking}, so sandboxes run in an emulated host, about 15 times slower"
+            )));
+            Ok(Hypervisor::Emulated)
+        }
+        (Hypervisor::Kvm, lacking) if !matches!(lacking, Virtualization::Hardware) => Err(Error::Daemon(
+            format!("SLIPWAY_HYPERVISOR is kvm, but {lacking}: unset it to use an emulated host"),
+        )),
+        (asked, _) => Ok(asked),
+    }
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(Error::io(format!("listening on {address}")))
+}
+
+async fn listen(config: &Config, asked: Option<SocketAddr>, reporter: &Reporter) -> Result<TcpListener> {
+    if let Some(address) = asked {
+        if !address.ip().is_loopback() && !config.settings.insecure_http {
+            return Err(Error::Daemon(format!(
+                "on {address}, tokens would cross the network in the clear: put a TLS proxy before a loopback port, \
+                 or set insecure_http = true in config.toml"
+            )));
+        }
+        return bind(address).await;
+    }
+    let file = config.home.path().join("port");
+    if let Some(port) = read_if_present(&file)?.and_then(|text| text.trim().parse().ok()) {
+        match bind((Ipv4Addr::LOCALHOST, port).into()).await {
+            Ok(listener) => return Ok(listener),
+            Err(error) => reporter.tell(News::Notice(format!("{}: taking another port", describe(&error)))),
+        }
+    }
+    let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
+    write_private(&file, address_of(&listener)?.port().to_string().as_bytes())?;
+    Ok(listener)
+}
+
+fn address_of(listener: &TcpListener) -> Result<SocketAddr> {
+    let mut address = listener.local_addr().map_err(Error::io("reading the API's address"))?;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(address)
+}
+
+/// Says that the daemon is ready, and keeps saying so on the home's socket.
+async fn announce(socket: SocketAddr, claim: Option<&Claim>, reporter: &Reporter) -> Error {
+    let address =
+        Address { url: format!("http://{socket}{}", slipway_api::BASE_PATH), pid: std::process::id() };
+    reporter.tell(News::Ready(address.clone()));
+    match claim {
+        Some(claim) => claim.announce(&address).await,
+        None => std::future::pending().await,
+    }
+}
+
+async fn here(
+    config: Config,
+    listener: TcpListener,
+    claim: Option<&Claim>,
+    reporter: &Reporter,
+) -> Result<()> {
+    let (socket, mut signals) = (address_of(&listener)?, Signals::new()?);
+    let control = Control::open(config).await?;
+    let outcome = tokio::select! {
+        outcome = slipway_api::serve(control.clone(), listener) => outcome.map_err(Error::io("serving the API")),
+        error = announce(socket, claim, reporter) => Err(error),
+        _ = signals.next() => Ok(()),
+    };
+    control.close().await;
+    if let running @ 1.. = control.status()?.running {
+        output::notice(&format!("{running} sandboxes run on, and are saved again once a daemon is back"));
+    }
+    outcome
+}
+
+async fn inside(config: Config, listener: TcpListener, claim: &Claim, reporter: &Reporter) -> Result<()> {
+    let socket = address_of(&listener)?;
+    let host = start_emulated_host(&config, reporter.clone()).await?;
+    let outcome = relay(&config, &host, listener, announce(socket, Some(claim), reporter)).await;
+    // Running guests outlive the daemon, and so must the machine that they run on.
+    if !local::has_machines(&config.home) {
+        host.stop().await?;
+    }
+    outcome
+}
+
+async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<EmulatedHost> {
+    let mut machine = emulated::Config::new(config.home.path());
+    machine.memory = config.settings.emulated_memory;
+    if let Some(folder) = Some(Path::new(&config.bucket)).filter(|path| path.is_absolute()) {
+        std::fs::create_dir_all(folder).map_err(Error::io(format!("creating {}", folder.display())))?;
+        machine.shares.push(Share::Folder(folder.into()));
+    }
+    if !config.key_file.starts_with(config.home.path()) {
+        if !config.key_file.exists() {
+            return Err(Error::Daemon(format!(
+                "SLIPWAY_KEY_FILE names {}, which does not exist",
+                config.key_file.display()
+            )));
+        }
+        machine.shares.push(Share::Copy(config.key_file.clone()));
+    }
+    let progress = slipway_images::Progress::new(move |step: slipway_images::Step| {
+        reporter.tell(News::Progress {
+            message: format!("{}: {}", step.what, step.doing),
+            percent: step.percent,
+        });
+    });
+    Ok(EmulatedHost::start(machine, &config.images(), progress).await?)
+}
+
+/// Runs the daemon in the emulated host, with its port, log and signals brought out here.
+async fn relay(
+    config: &Config,
+    host: &EmulatedHost,
+    listener: TcpListener,
+    announce: impl Future<Output = Error>,
+) -> Result<()> {
+    let program = std::env::current_exe().map_err(Error::io("finding this program"))?;
+    let command = emulated::Command::new(program).args(["serve", "--detached"]).envs(config.environment());
+    let emulated::Child { stdout: news, stderr: mut log, process: mut daemon, .. } =
+        host.spawn(&command).await?;
+    let log = tokio::spawn(async move { tokio::io::copy(&mut log, &mut tokio::io::stderr()).await });
+    let inner = local::until_ready(news, drop).await?;
+    let inner = (inner.and_then(|address| reqwest::Url::parse(&address.url).ok()?.port()))
+        .ok_or_else(|| Error::Daemon("the daemon ended as it started in the emulated host".into()))?;
+    let mut signals = Signals::new()?;
+    let status = tokio::select! {
+        status = daemon.wait() => status?,
+        error = host.relay_outward(listener, (Ipv4Addr::LOCALHOST, inner).into()) => return Err(error.into()),
+        error = announce => return Err(error),
+        signal = signals.next() => {
+            daemon.signal(signal.into()).await?;
+            daemon.wait().await?
+        }
+    };
+    if !status.success() {
+        return Err(Error::Daemon(format!("the daemon in the emulated host ended with {status}")));
+    }
+    // Its VMMs hold its standard error too, so the end of the log may never come.
+    let _ = tokio::time::timeout(std::time::Duration::from_millis(100), log).await;
+    Ok(())
+}
