@@ -114,7 +114,8 @@ impl Hostile {
     }
 
     fn frame(&mut self) {
-        let ethernet = [&[0; 12][..], &[0xff; 6], &[2; 6], &[8, [0, 6][self.below(2) as usize]]];
+        let ethernet =
+            [&[0; 12][..], &[0xff; 6], &slipway_net::GUEST_MAC, &[8, [0, 6][self.below(2) as usize]]];
         let frame = [ethernet.concat(), self.bytes(100)].concat();
         self.guest.offer(Slot::Net, 1, &frame, 0);
     }

@@ -103,7 +103,7 @@ pub(crate) struct Devices {
 pub(crate) struct SavedDevices {
     block: SavedBlock,
     vsock: SavedVsock,
-    net: u8,
+    net: slipway_net::Connections,
 }
 
 impl Devices {
