@@ -41,10 +41,5 @@ fn main() {
         .status()
         .expect("starting cargo");
     assert!(status.success(), "compiling the static programs failed");
-    // Until the agent's crate has a binary, guests' /init is empty.
-    let agent = target_dir.join(TARGET).join("release/slipway-agent");
-    if !agent.exists() {
-        std::fs::write(agent, []).expect("writing into the target folder");
-    }
     println!("cargo::rustc-env=EMBEDDED={}", target_dir.join(TARGET).join("release").display());
 }

@@ -23,7 +23,7 @@ const BASE_PACKAGES: &str = "--include=systemd,systemd-sysv,dbus,kmod,sudo,procp
     xz-utils,zstd,docker.io,docker-cli,docker-buildx,docker-compose,python3,python3-pip,python3-venv,\
     python-is-python3,nodejs,npm,gcc,g++,libc6-dev,make";
 
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum BuiltIn {
@@ -97,7 +97,7 @@ impl Builder {
         let name = format!("{}-bundle", image.name());
         let entry = self.cache.entry(&name, &[id.as_bytes()], task, |out| {
             task.step("packing", 90);
-            Err(Error::Builder(format!("the block store cannot pack {} yet", out.display())))
+            slipway_blockstore::Bundle::build(&disk, &out.join("bundle")).map(drop).map_err(Error::Pack)
         })?;
         Ok(Built { id, bundle: entry.join("bundle"), bytes, defaults: image.defaults() })
     }

@@ -25,6 +25,11 @@ pub enum Error {
     /// The fault is in what the user gave.
     #[error("{0}")]
     BadImage(String),
+    #[error("packing an image")]
+    Pack(#[source] slipway_blockstore::Error),
+    /// The registry could not be reached, or refused.
+    #[error("{0}")]
+    Registry(String),
     /// The process that builds for the emulated host failed, or went away.
     #[error("{0}")]
     Builder(String),
@@ -48,4 +53,13 @@ impl<T> At<T> for io::Result<T> {
     fn at(self, doing: &'static str, path: impl AsRef<Path>) -> Result<T, Error> {
         self.map_err(|source| Error::Io { doing, path: path.as_ref().to_owned(), source })
     }
+}
+
+pub(crate) fn bad(why: impl Into<String>) -> Error {
+    Error::BadImage(why.into())
+}
+
+/// The start of a name that came from an image or a registry.
+pub(crate) fn shown(name: &[u8]) -> String {
+    String::from_utf8_lossy(&name[..name.len().min(200)]).into_owned()
 }

@@ -4,7 +4,7 @@
 //! GiB that a sandbox grows it to.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::Stdio;
@@ -12,15 +12,18 @@ use std::process::Stdio;
 use tar::{EntryType, Header};
 
 use crate::Builder;
+use crate::archive::Bytes;
 use crate::debian::{self, Tools};
-use crate::error::{At, Error};
+use crate::error::{At, Error, bad, shown};
 use crate::progress::Task;
-use crate::tree::{Bytes, Kind, Node, Tree};
+use crate::tree::{Kind, Node, Tree};
 
 const BLOCK: u64 = 4096;
 const GROUP: u64 = 128 << 20;
 const JOURNAL: u64 = 64 << 20;
 const BYTES_PER_INODE: u64 = 16384;
+/// All of a file's attributes share one block.
+const MAX_ATTRIBUTE: usize = 4000;
 
 /// `meta_bg` lets it grow without limit and with nothing reserved. An orphan file would be read whole at
 /// each mount. Since the file is sparse, inode tables and the journal need no zeroing.
@@ -35,6 +38,7 @@ impl Builder {
         let bytes = size(tree)?;
         File::create_new(disk).and_then(|file| file.set_len(bytes)).at("creating", disk)?;
         populate(&tools, tree, disk)?;
+        set_attributes(&tools, tree, disk)?;
         Ok(bytes)
     }
 }
@@ -73,6 +77,49 @@ fn populate(tools: &Tools, tree: &Tree, disk: &Path) -> Result<(), Error> {
         debian::checked("mke2fs", child.wait_with_output().at("waiting for", "mke2fs")?)?;
         writer.join().expect("the writer does not panic")
     })
+}
+
+/// mke2fs takes no extended attributes but capabilities from a tar, so debugfs adds them all.
+fn set_attributes(tools: &Tools, tree: &Tree, disk: &Path) -> Result<(), Error> {
+    let beside = disk.parent().unwrap_or(disk);
+    let folder = tempfile::tempdir_in(beside).at("creating a folder in", beside)?;
+    let mut script = Bytes::new();
+    let mut values = HashMap::new();
+    tree.walk(|path, _, node| {
+        for (name, value) in &node.metadata.attributes {
+            let next = values.len();
+            let file = *values.entry(value.clone()).or_insert(next);
+            if file == next {
+                fs::write(folder.path().join(file.to_string()), value).at("writing in", &folder)?;
+            }
+            let line = [format!("ea_set -f {file}").into_bytes(), quoted(path), quoted(name.as_bytes())];
+            let line = line.join(&b' ');
+            // debugfs would take what follows a line's end, or overflows its buffer, as another command.
+            if line.len() > 1000 || line.iter().any(u8::is_ascii_control) || value.len() > MAX_ATTRIBUTE {
+                let (name, path) = (shown(name.as_bytes()), shown(path));
+                return Err(bad(format!("the attribute {name:?} of {path:?} is too large or oddly named")));
+            }
+            script.extend(line);
+            script.push(b'\n');
+        }
+        Ok(())
+    })?;
+    if script.is_empty() {
+        return Ok(());
+    }
+    fs::write(folder.path().join("script"), script).at("writing in", &folder)?;
+    let mut debugfs = tools.command("usr/sbin/debugfs");
+    debugfs.args(["-w", "-f", "script"]).arg(disk).current_dir(&folder).stdout(Stdio::null());
+    let output = debugfs.output().at("running", "debugfs")?;
+    // It prints its version, and succeeds even if commands fail.
+    if let Some(complaint) = String::from_utf8_lossy(&output.stderr).lines().nth(1) {
+        return Err(bad(format!("an extended attribute could not be set: {}", shown(complaint.as_bytes()))));
+    }
+    debian::checked("debugfs", output).map(drop)
+}
+
+fn quoted(word: &[u8]) -> Bytes {
+    [b"\"", &word.split(|&byte| byte == b'"').collect::<Vec<_>>().join(&b"\"\""[..])[..], b"\""].concat()
 }
 
 /// The plainest tar there is: each path once, after its folder, with names as raw bytes.
@@ -125,12 +172,8 @@ fn append(
     header.set_size(size);
     put_name(tar, EntryType::GNULongName, &mut header.as_old_mut().name, path)?;
     put_name(tar, EntryType::GNULongLink, &mut header.as_old_mut().linkname, target)?;
-    let capability = node.metadata.attributes.iter().find(|(name, _)| name == "security.capability");
-    if let (Some((_, value)), None) = (capability, linked_to) {
-        tar.append_pax_extensions([("SCHILY.xattr.security.capability", value.as_slice())])?;
-    }
     header.set_cksum();
-    tar.append(&header, tree.contents(offset, size)?)
+    tar.append(&header, tree.contents(offset, size))
 }
 
 /// The tar crate's own setters tidy a path, which would change a symbolic link's target.

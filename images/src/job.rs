@@ -3,6 +3,7 @@
 //! Both processes see the same files at the same paths. A connection carries one [`Job`] as a line of JSON,
 //! and is answered with a line for each [`Report`].
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,7 @@ pub(crate) enum Job {
     Kernel,
     BuiltIn(BuiltIn),
     BuiltInDisk(BuiltIn),
+    Import { archive: PathBuf, disk: PathBuf },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +39,9 @@ impl Job {
             Self::Kernel => value(builder.kernel(&progress.task("the kernel"))?),
             Self::BuiltIn(image) => value(builder.built_in(image, &task(image, &progress))?),
             Self::BuiltInDisk(image) => value(builder.built_in_disk(image, &task(image, &progress))?),
+            Self::Import { archive, disk } => {
+                value(builder.import(&archive, &disk, &progress.task("the image"))?)
+            }
         })
         .await
     }

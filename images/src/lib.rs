@@ -3,14 +3,19 @@
 //! Each is built on first use, without root, and kept in a cache that homes and processes share. The only
 //! prerequisite is mmdebstrap.
 
+mod archive;
 mod built_in;
 mod cache;
 mod debian;
 mod error;
 mod ext4;
+mod import;
 mod job;
 mod kernel;
+mod oci;
 mod progress;
+mod reference;
+mod registry;
 mod tree;
 
 use std::path::{Path, PathBuf};
@@ -24,14 +29,21 @@ use tokio::net::UnixListener;
 pub use crate::built_in::{Built, BuiltIn};
 use crate::cache::Cache;
 use crate::debian::Tools;
+use crate::error::At;
 pub use crate::error::Error;
+pub use crate::import::Imported;
 use crate::job::Job;
 pub use crate::kernel::{Emulator, Kernel};
 use crate::progress::Task;
 pub use crate::progress::{Progress, Step};
+pub use crate::reference::Reference;
+pub use crate::registry::{Credentials, Pull};
 
 /// Exists only in the emulated host, and leads to [`Images::serve`] outside it.
 pub const BUILDER_SOCKET: &str = "/run/slipway-emulated-host/builder";
+
+/// The most that an image's files, or the archive that holds them, may add up to.
+pub const MAX_IMAGE_BYTES: u64 = 64 << 30;
 
 /// How the operator wants Debian and registries reached.
 #[derive(Clone, Debug, Default)]
@@ -95,6 +107,18 @@ impl Images {
     /// A built-in image as a sparse ext4 file, which must not be changed.
     pub async fn built_in_disk(&self, image: BuiltIn, progress: Progress) -> Result<PathBuf, Error> {
         self.run(Job::BuiltInDisk(image), progress).await
+    }
+
+    /// Turns a root tar, a tar of an OCI layout or the output of `docker save` into the new sparse ext4 file
+    /// `disk`. Each may be compressed with gzip or zstd. Temporary files go beside `disk`.
+    pub async fn import(&self, archive: &Path, disk: &Path, progress: Progress) -> Result<Imported, Error> {
+        let absolute = |path| std::path::absolute(path).at("finding", path);
+        self.run(Job::Import { archive: absolute(archive)?, disk: absolute(disk)? }, progress).await
+    }
+
+    /// Downloads an image into the new file `archive`, for [`import`](Self::import), which verifies it.
+    pub async fn pull(&self, pull: Pull, archive: &Path, progress: Progress) -> Result<(), Error> {
+        registry::pull(pull, &self.0.settings, archive, &progress.task("the image")).await
     }
 
     pub async fn emulator(&self, progress: Progress) -> Result<Emulator, Error> {

@@ -3,22 +3,21 @@
 //! A tar may be hostile. No name in it ever reaches the host's file system: paths and links are resolved
 //! within the tree, and contents go to one unnamed spool file.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use tar::EntryType;
 
-use crate::error::{At, Error};
+use crate::MAX_IMAGE_BYTES;
+use crate::archive::{self, Bytes, Entry, Metadata, unreadable};
+use crate::error::{At, Error, bad, shown};
 
-pub(crate) const MAX_BYTES: u64 = 64 << 30;
 const MAX_ENTRIES: usize = 4_000_000;
 /// For all names, link targets and attributes together, which stay in memory.
 const MAX_METADATA: usize = 512 << 20;
-/// For one entry's headers, with its long names and attributes.
-const MAX_HEADERS: u64 = 1 << 20;
 const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
 const MAX_LINKS_FOLLOWED: usize = 40;
@@ -27,20 +26,9 @@ const ROOT: usize = 0;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
-pub(crate) type Bytes = Vec<u8>;
-
 pub(crate) struct Node {
     pub(crate) metadata: Metadata,
     pub(crate) kind: Kind,
-}
-
-#[derive(Default)]
-pub(crate) struct Metadata {
-    pub(crate) mode: u32,
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
-    pub(crate) modified: u64,
-    pub(crate) attributes: Vec<(String, Bytes)>,
 }
 
 pub(crate) enum Kind {
@@ -93,29 +81,13 @@ impl Tree {
     /// Lays an uncompressed tar over the tree, as the OCI image specification applies a layer.
     pub(crate) fn apply(&mut self, tar: impl Read) -> Result<(), Error> {
         self.layer += 1;
-        // The tar crate reads a long name into memory whatever its length.
-        let allowance = Cell::new(MAX_HEADERS);
-        let mut archive = tar::Archive::new(Rationed { inner: tar, allowance: &allowance });
-        for entry in archive.entries().map_err(unreadable)? {
-            let mut entry = entry.map_err(unreadable)?;
-            allowance.set(MAX_BYTES);
-            let path = entry.path_bytes().into_owned();
-            self.add(&path, &mut entry).map_err(|error| match error {
-                Error::BadImage(why) => bad(format!("{:?} in the image: {why}", shown(&path))),
-                error => error,
-            })?;
-            io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
-            allowance.set(MAX_HEADERS);
-        }
+        archive::read(tar, |entry, contents| self.add(entry, contents))?;
         self.spool.flush().at("writing a file in", &self.spool_folder)
     }
 
-    fn add(&mut self, path: &[u8], entry: &mut tar::Entry<'_, impl Read>) -> Result<(), Error> {
-        let entry_type = entry.header().entry_type();
-        if entry_type == EntryType::XGlobalHeader {
-            return Ok(());
-        }
-        let Some((parents, name)) = split(path)? else { return Ok(()) };
+    fn add(&mut self, entry: Entry, contents: &mut dyn Read) -> Result<(), Error> {
+        let Entry { kind, path, target, size, device: (major, minor), metadata } = entry;
+        let Some((parents, name)) = split(&path)? else { return Ok(()) };
         self.count(name.len())?;
         let parent = self.folder(&parents, true)?;
         if name == OPAQUE {
@@ -130,27 +102,19 @@ impl Tree {
             return Ok(());
         }
 
-        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
-        let node = if entry_type == EntryType::Link {
+        let node = if kind == EntryType::Link {
             self.hard_link_target(&target)?
         } else {
-            let metadata = metadata(entry)?;
             let attributes = metadata.attributes.iter().map(|(name, value)| name.len() + value.len() + 64);
             self.metadata_bytes += target.len() + attributes.sum::<usize>();
-            let kind = match entry_type {
+            let kind = match kind {
                 EntryType::Directory => Kind::Folder(BTreeMap::new()),
-                EntryType::Regular if path.ends_with(b"/") => Kind::Folder(BTreeMap::new()),
-                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => self.spool(entry)?,
+                EntryType::Regular | EntryType::Continuous => self.spool(contents, size)?,
                 EntryType::Symlink if (1..=MAX_PATH).contains(&target.len()) && !target.contains(&0) => {
                     Kind::Symlink(target)
                 }
                 EntryType::Symlink => return Err(bad("its target is not a path")),
-                EntryType::Fifo => Kind::Special { kind: entry_type, major: 0, minor: 0 },
-                EntryType::Char | EntryType::Block => Kind::Special {
-                    kind: entry_type,
-                    major: entry.header().device_major().map_err(unreadable)?.unwrap_or(0),
-                    minor: entry.header().device_minor().map_err(unreadable)?.unwrap_or(0),
-                },
+                EntryType::Fifo | EntryType::Char | EntryType::Block => Kind::Special { kind, major, minor },
                 other => return Err(bad(format!("tar entries of type {other:?} are not supported"))),
             };
             match (self.children(parent).get(name).copied(), kind) {
@@ -175,15 +139,15 @@ impl Tree {
         Ok(())
     }
 
-    fn spool(&mut self, entry: &mut tar::Entry<'_, impl Read>) -> Result<Kind, Error> {
-        let (offset, size) = (self.spooled, entry.size());
-        if size > MAX_BYTES - offset {
-            return Err(bad(format!("the limit is {} GiB of files", MAX_BYTES >> 30)));
+    fn spool(&mut self, contents: &mut dyn Read, size: u64) -> Result<Kind, Error> {
+        let offset = self.spooled;
+        if size > MAX_IMAGE_BYTES - offset {
+            return Err(bad(format!("the limit is {} GiB of files", MAX_IMAGE_BYTES >> 30)));
         }
         let mut buffer = vec![0; size.min(1 << 20) as usize];
         while self.spooled < offset + size {
             let piece = &mut buffer[..(offset + size - self.spooled).min(1 << 20) as usize];
-            entry.read_exact(piece).map_err(unreadable)?;
+            contents.read_exact(piece).map_err(unreadable)?;
             self.spool.write_all(piece).at("writing a file in", &self.spool_folder)?;
             self.spooled += piece.len() as u64;
         }
@@ -294,36 +258,53 @@ impl Tree {
         Ok(())
     }
 
-    /// The contents of a [`Kind::File`], one file at a time.
-    pub(crate) fn contents(&self, offset: u64, size: u64) -> io::Result<impl Read> {
-        let mut spool = self.spool.get_ref();
-        spool.seek(SeekFrom::Start(offset))?;
-        Ok(spool.take(size))
+    /// Makes a folder, unless it exists.
+    pub(crate) fn make_folder(&mut self, path: &str) -> Result<(), Error> {
+        self.folder(&components(path.as_bytes()).collect::<Vec<_>>(), true).map(drop)
+    }
+
+    /// The regular file that a path leads to.
+    pub(crate) fn file(&mut self, path: &str) -> Option<Contents<'_>> {
+        let mut path = path.as_bytes().to_vec();
+        for _ in 0..MAX_LINKS_FOLLOWED {
+            let mut parents: Vec<_> = components(&path).collect();
+            let name = parents.pop()?;
+            let parent = self.folder(&parents, false).ok()?;
+            let node = self.children(parent).get(name)?.node;
+            path = match &self.nodes[node].kind {
+                &Kind::File { offset, size } => return Some(self.contents(offset, size)),
+                Kind::Symlink(target) if target.starts_with(b"/") => target.clone(),
+                Kind::Symlink(target) => [&parents[..], &[target]].concat().join(&b'/'),
+                _ => return None,
+            };
+        }
+        None
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.nodes.iter().any(|node| matches!(node.kind, Kind::File { .. }))
+    }
+
+    pub(crate) fn contents(&self, offset: u64, size: u64) -> Contents<'_> {
+        Contents { spool: self.spool.get_ref(), offset, size }
     }
 }
 
-fn metadata(entry: &mut tar::Entry<'_, impl Read>) -> Result<Metadata, Error> {
-    let header = entry.header();
-    let id =
-        |id: io::Result<u64>| id.map_err(unreadable)?.try_into().map_err(|_| bad("its owner is too large"));
-    let mut metadata = Metadata {
-        mode: header.mode().map_err(unreadable)? & 0o7777,
-        uid: id(header.uid())?,
-        gid: id(header.gid())?,
-        modified: header.mtime().unwrap_or(0),
-        attributes: Vec::new(),
-    };
-    for record in entry.pax_extensions().map_err(unreadable)?.into_iter().flatten() {
-        let record = record.map_err(unreadable)?;
-        let key = record.key().map_err(|_| bad("an attribute's name is not UTF-8"))?;
-        if key.starts_with("GNU.sparse.") {
-            return Err(bad("sparse files in pax format are not supported: make the tar without --sparse"));
-        }
-        if let Some(name) = key.strip_prefix("SCHILY.xattr.") {
-            metadata.attributes.push((name.to_owned(), record.value_bytes().to_vec()));
-        }
+/// What is left to read of a [`Kind::File`].
+pub(crate) struct Contents<'a> {
+    spool: &'a File,
+    offset: u64,
+    size: u64,
+}
+
+impl Read for Contents<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = buffer.len().min(self.size as usize);
+        let read = self.spool.read_at(&mut buffer[..wanted], self.offset)?;
+        self.offset += read as u64;
+        self.size -= read as u64;
+        Ok(read)
     }
-    Ok(metadata)
 }
 
 fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -342,31 +323,4 @@ fn split(path: &[u8]) -> Result<Option<ParentsAndName<'_>>, Error> {
         return Err(bad("a path may not contain `..`"));
     }
     Ok(names.pop().map(|name| (names, name)))
-}
-
-pub(crate) fn shown(path: &[u8]) -> String {
-    String::from_utf8_lossy(&path[..path.len().min(200)]).into_owned()
-}
-
-pub(crate) fn bad(why: impl Into<String>) -> Error {
-    Error::BadImage(why.into())
-}
-
-pub(crate) fn unreadable(error: io::Error) -> Error {
-    let why = shown(Error::chain(&error).as_bytes());
-    bad(format!("the archive is damaged or is not a tar: {}", why.escape_debug()))
-}
-
-struct Rationed<'a, R> {
-    inner: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(read as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("an entry is too large"))?);
-        Ok(read)
-    }
 }

@@ -1,0 +1,6 @@
+//! Images as a guest would find them, read back with e2fsprogs.
+
+mod built_in;
+mod fixtures;
+mod import;
+mod pull;
