@@ -12,7 +12,7 @@ use rustix::termios::Winsize;
 
 use super::clone::{self, Child, Plan, Step};
 use crate::agent::failure::{Context, Result, failure, invalid};
-use crate::agent::machine::{PROGRAMS, RUNTIME_FOLDER, USUAL_UID, waits_for_services};
+use crate::agent::machine::{RUNTIME_FOLDER, USUAL_UID, waits_for_services};
 use crate::agent::users::User;
 use crate::protocol::{Command, Environment, Failure, FailureKind, Program, Stdin, WindowSize};
 
@@ -104,7 +104,7 @@ fn variables<'a>(
     check_variables(&command.env)?;
     let path = match user.uid.is_root() {
         true => SYSTEM_PATH.to_owned(),
-        false => format!("{PROGRAMS}:{SYSTEM_PATH}:{}/.local/bin", user.home.trim_end_matches('/')),
+        false => format!("{SYSTEM_PATH}:{}/.local/bin", user.home.trim_end_matches('/')),
     };
     let mut variables = BTreeMap::from([
         ("HOME", user.home.clone()),

@@ -14,7 +14,7 @@ use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::system::RebootCommand;
 
-use super::{CGROUP, INITRAMFS, Machine, PROGRAMS, RUNTIME_FOLDER, USUAL_UID, power, secrets, services};
+use super::{CGROUP, INITRAMFS, Machine, RUNTIME_FOLDER, USUAL_UID, power, secrets, services};
 use crate::agent::commands::{Cgroup, Cgroups, Commands};
 use crate::agent::failure::{Context, Result, log};
 use crate::agent::files::doing;
@@ -83,11 +83,10 @@ fn set_up_system() -> Result {
     }
     log(fs::set_permissions("/dev/fuse", Permissions::from_mode(0o666)).context("opening up /dev/fuse"));
     load_modules()?;
-    for folder in [INITRAMFS, PROGRAMS, secrets::FOLDER] {
+    for folder in [INITRAMFS, secrets::FOLDER] {
         fs::create_dir_all(folder).context(format_args!("making {folder}"))?;
     }
     rustix::mount::mount_bind("/", INITRAMFS).context("keeping the initramfs in sight")?;
-    power::link_programs(PROGRAMS)?;
     services::write_overrides()
 }
 

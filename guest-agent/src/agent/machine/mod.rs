@@ -36,8 +36,6 @@ use services::{Startup, Up};
 /// The user of the built-in images.
 pub(super) const USUAL_UID: u32 = 1000;
 pub(super) const RUNTIME_FOLDER: &str = "/run/user/1000";
-/// `reboot` and its kin, for the default user.
-pub(super) const PROGRAMS: &str = "/run/slipway/bin";
 /// Where the agent's binary and the kernel's modules stay in sight after the root has changed.
 const INITRAMFS: &str = "/run/slipway/boot";
 const CGROUP: &str = "/sys/fs/cgroup/slipway";
@@ -156,10 +154,9 @@ impl Machine {
             let has_init = *self.has_init.get_or_init(services::image_has_init);
             self.first_process.order(Order::EnterRoot)?;
             results.push(identity::adopt_image());
-            match has_init {
-                true => state.startup = Some(Startup::begin()?),
-                false => results.push(power::link_programs("/sbin")),
-            }
+            // The first comes before the init's own programs in `PATH`. The second is in every `PATH`.
+            results.push(power::link_programs(if has_init { "/usr/local/sbin" } else { "/sbin" }));
+            state.startup = has_init.then(Startup::begin).transpose()?;
             stopwatch.lap(Phase::Mount);
         }
         results.push(disk::grow(disk_bytes));

@@ -7,7 +7,8 @@ use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -44,6 +45,9 @@ pub(in crate::agent) fn ask_for_power(program: &str) -> ExitCode {
         .skip(1)
         .any(|argument| !["-f", "--force", "now"].iter().any(|known| argument == *known))
     {
+        if services::image_has_init() {
+            let _ = Command::new(format!("/sbin/{program}")).args(std::env::args_os().skip(1)).exec();
+        }
         eprintln!("usage: {program}");
         return ExitCode::from(2);
     }
