@@ -17,6 +17,7 @@ mod error;
 mod extent_map;
 mod files;
 mod format;
+pub mod nbd;
 mod store;
 
 pub use disk::{Disk, IoError, LinkError, Op};

@@ -2,6 +2,7 @@
 
 mod disk;
 mod harness;
+mod nbd;
 mod saving;
 
 use slipway_blockstore::*;

@@ -49,7 +49,10 @@ async fn a_root_tar_keeps_owners_modes_links_and_attributes() {
     assert_eq!(disk.stat("/large-owner").1, "100755/4000000/0");
     assert_eq!(disk.stat("/setuid").1, "104755/0/0");
     assert_eq!(disk.stat("/setuid"), disk.stat("/etc/twin"));
-    assert_eq!(disk.ask("ea_get -V /setuid security.capability").as_bytes(), [&capability[..], b"\n"].concat());
+    assert_eq!(
+        disk.ask("ea_get -V /setuid security.capability").as_bytes(),
+        [&capability[..], b"\n"].concat()
+    );
     assert!(disk.ask(r#"ea_list "/odd "" name""#).contains(r#"user.a "note" (4) = "text""#));
     assert_eq!(disk.read("/near"), "far");
     assert_eq!(disk.read(&format!("\"/{long}\"")), "far");
