@@ -13,6 +13,7 @@ use slipway_vmm::Launcher;
 use crate::catalog::SqlCatalog;
 use crate::config::variables_starting;
 use crate::machines::UNCLAIMED;
+use crate::spares::Spares;
 use crate::templates::Templates;
 use crate::{Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest};
 use crate::{database, describe, home, ids};
@@ -23,6 +24,7 @@ pub struct Status {
     pub hypervisor: Hypervisor,
     pub running: usize,
     pub spares: usize,
+    pub spares_per_template: usize,
     pub memory_available: u64,
     pub memory_reserve: u64,
 }
@@ -59,7 +61,7 @@ impl Control {
             memory: HostMemory::find()?,
             templates: Templates::open_folder(home.templates())?,
             origins: Default::default(),
-            spares: Default::default(),
+            spares: Spares::new(config.settings.spares),
             starts: Default::default(),
             slots: Default::default(),
             locks: Default::default(),
@@ -133,6 +135,7 @@ impl Control {
                 .filter(|slot| slot.read(|held| held.record.state.is_active()))
                 .count(),
             spares: self.spares.count(),
+            spares_per_template: self.config.settings.spares,
             memory_available: self.memory.available()?,
             memory_reserve: self.memory_reserve(),
         })

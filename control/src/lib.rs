@@ -20,6 +20,7 @@ mod lookup;
 mod machines;
 mod memory;
 mod origins;
+mod rehearsal;
 mod request;
 mod runner;
 mod sandbox;

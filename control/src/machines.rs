@@ -137,7 +137,10 @@ impl Control {
         let launched = self.launch().await.inspect_err(|error| tracing::warn!("{}", describe(error))).ok()?;
         let restore = async {
             let (state, memory) = self.templates.open(key)?;
-            Result::<()>::Ok(launched.machine.restore(state, memory).await?)
+            let pages = self.templates.working_set(key);
+            let restored = launched.machine.restore(state, memory);
+            drop(pages.map(|pages| launched.machine.prefault(pages)));
+            Result::<()>::Ok(restored.await?)
         };
         if let Err(error) = restore.await {
             tracing::warn!("removing the template {}: {}", key.name(), describe(&error));

@@ -158,7 +158,8 @@ impl Control {
         guest.ask("prepare its disk", START_LIMIT, |agent| agent.prepare(disk_bytes, user)).await?;
         guest.machine.pause().await?;
         let saved = volume.save(SaveOptions::LAST).await?;
-        let key = self.template_key(self.kernel(progress).await?, shape, Some(saved.root()))?;
+        let kernel = self.kernel(progress).await?;
+        let key = self.template_key(kernel, shape, Some(saved.root()))?;
         self.templates.save(&key, &guest.machine).await?;
         launched.end().await?;
         let origin = Origin {
@@ -169,6 +170,10 @@ impl Control {
         };
         self.keep_origin(&origin, saved.ticket()).await?;
         saved.committed().await?;
+        let model = Sandbox { defaults: Some(image.defaults.clone()), ..sandbox.clone() };
+        for key in [key, self.template_key(kernel, shape, None)?] {
+            self.rehearse(&key, &model, Domain::PUBLIC, origin.root).await;
+        }
         Ok(origin)
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -17,14 +18,26 @@ const TEMPLATES: usize = 4;
 /// A refill waits this long after a start, to stay out of the way of the sandbox's first command.
 const LULL: Duration = Duration::from_millis(750);
 
-#[derive(Default)]
 pub(crate) struct Spares {
+    /// How many each template should have.
+    target: AtomicUsize,
     /// The most recently wanted first.
     pools: Mutex<VecDeque<(Key, Vec<Launched>)>>,
     short: Notify,
+    /// Held while one is being made.
+    making: tokio::sync::Mutex<()>,
 }
 
 impl Spares {
+    pub(crate) fn new(target: usize) -> Self {
+        Self {
+            target: target.into(),
+            pools: Mutex::default(),
+            short: Notify::new(),
+            making: Default::default(),
+        }
+    }
+
     pub(crate) fn wanted(&self, key: &Key) {
         let mut pools = self.pools.lock();
         let known = pools.iter().position(|(known, _)| known == key).and_then(|at| pools.remove(at));
@@ -45,17 +58,19 @@ impl Spares {
 
     /// Ends them all. More are made after the next start.
     pub(crate) async fn clear(&self) {
-        let pools = std::mem::take(&mut *self.pools.lock());
-        futures::future::join_all(pools.into_iter().flat_map(|(_, pool)| pool).map(Launched::end)).await;
+        self.keep_at_most(0).await;
     }
 
-    fn most_needed(&self, target: usize) -> Option<Key> {
-        let pools = self.pools.lock();
-        pools
-            .iter()
-            .filter(|(_, pool)| pool.len() < target)
-            .min_by_key(|(_, pool)| pool.len())
-            .map(|(key, _)| key.clone())
+    async fn keep_at_most(&self, count: usize) {
+        let extra = |(_, pool): &mut (Key, Vec<Launched>)| pool.split_off(count.min(pool.len()));
+        let extra: Vec<Launched> = self.pools.lock().iter_mut().flat_map(extra).collect();
+        futures::future::join_all(extra.into_iter().map(Launched::end)).await;
+    }
+
+    fn most_needed(&self) -> Option<Key> {
+        let (pools, target) = (self.pools.lock(), self.target.load(Ordering::SeqCst));
+        let short = pools.iter().filter(|(_, pool)| pool.len() < target);
+        short.min_by_key(|(_, pool)| pool.len()).map(|(key, _)| key.clone())
     }
 }
 
@@ -63,25 +78,31 @@ impl Control {
     pub(crate) async fn keep_spares(self: Arc<Self>) {
         loop {
             self.spares.short.notified().await;
-            while self.spares.most_needed(self.config.settings.spares).is_some() {
+            self.starts.lull(LULL).await;
+            while self.add_spare().await {
                 self.starts.lull(LULL).await;
-                let Some(key) =
-                    self.spares.most_needed(self.config.settings.spares).filter(|_| self.has_room().is_ok())
-                else {
-                    break;
-                };
-                let spare = self.make_spare(&key).await;
-                let mut pools = self.spares.pools.lock();
-                match spare {
-                    Some(spare) => {
-                        if let Some((_, pool)) = pools.iter_mut().find(|(known, _)| *known == key) {
-                            pool.push(spare);
-                        }
-                    }
-                    None => pools.retain(|(known, _)| *known != key),
-                }
             }
         }
+    }
+
+    /// Returns once each template has this many, or memory allows no more.
+    pub async fn set_spares(&self, count: usize) {
+        self.spares.target.store(count, Ordering::SeqCst);
+        while self.add_spare().await {}
+        self.spares.keep_at_most(count).await;
+    }
+
+    /// False if none is needed, or there is no room for one.
+    async fn add_spare(&self) -> bool {
+        let _making = self.spares.making.lock().await;
+        let Some(key) = self.spares.most_needed().filter(|_| self.has_room().is_ok()) else { return false };
+        let spare = self.make_spare(&key).await;
+        let mut pools = self.spares.pools.lock();
+        match (spare, pools.iter_mut().find(|(known, _)| *known == key)) {
+            (Some(spare), Some((_, pool))) => pool.push(spare),
+            _ => pools.retain(|(known, _)| *known != key),
+        }
+        true
     }
 
     async fn make_spare(&self, key: &Key) -> Option<Launched> {

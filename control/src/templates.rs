@@ -11,13 +11,14 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use slipway_blockstore::Root;
 use slipway_images::Kernel;
-use slipway_vmm::{Machine, Shape};
+use slipway_vmm::{Machine, Shape, WorkingSet};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{Control, Error, Result, home};
 
 /// Each takes about 100 MiB of disk. The one that has gone unused the longest makes way.
 const MOST: usize = 24;
+const WORKING_SET: &str = "working-set";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Key(String);
@@ -33,6 +34,8 @@ pub(crate) struct Templates {
     /// Begins the name of each template that this build of slipway made.
     build: String,
     last_used: Mutex<HashMap<Key, SystemTime>>,
+    /// As read from each template's folder, if it has one there.
+    working_sets: Mutex<HashMap<Key, Option<WorkingSet>>>,
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -48,7 +51,13 @@ impl Templates {
                 _ => std::fs::remove_dir_all(&path).map_err(Error::file("removing", &path))?,
             }
         }
-        Ok(Self { folder, build, last_used: Mutex::new(last_used), turns: Mutex::default() })
+        Ok(Self {
+            folder,
+            build,
+            last_used: Mutex::new(last_used),
+            working_sets: Mutex::default(),
+            turns: Mutex::default(),
+        })
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -75,6 +84,19 @@ impl Templates {
     /// The state and the memory.
     pub(crate) fn open(&self, key: &Key) -> Result<(File, File)> {
         files(&self.folder.join(&key.0), |path| File::open(path))
+    }
+
+    /// The pages that a start from this template goes on to use.
+    pub(crate) fn working_set(&self, key: &Key) -> Option<WorkingSet> {
+        let read =
+            || serde_json::from_slice(&std::fs::read(self.folder.join(&key.0).join(WORKING_SET)).ok()?).ok();
+        self.working_sets.lock().entry(key.clone()).or_insert_with(read).clone()
+    }
+
+    pub(crate) fn set_working_set(&self, key: &Key, pages: WorkingSet) -> Result<()> {
+        home::write_private(&self.folder.join(&key.0).join(WORKING_SET), &serde_json::to_vec(&pages)?)?;
+        self.working_sets.lock().insert(key.clone(), Some(pages));
+        Ok(())
     }
 
     /// Leaves the machine paused.
@@ -109,6 +131,7 @@ impl Templates {
     /// Machines that were restored from it keep their mapping.
     pub(crate) fn remove(&self, key: &Key) {
         self.last_used.lock().remove(key);
+        self.working_sets.lock().remove(key);
         if let Err(error) = home::if_present(std::fs::remove_dir_all(self.folder.join(&key.0))) {
             tracing::warn!("removing the template {}: {error}", key.0);
         }

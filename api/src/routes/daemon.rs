@@ -10,10 +10,14 @@ use crate::error::Result;
 use crate::extract::{Api, Body, Who};
 use crate::reply::{Reply, reply};
 use crate::server::App;
-use crate::wire::{DaemonStatus, Key, KeyCreated, KeyRequest, Success};
+use crate::wire::{DaemonStatus, Key, KeyCreated, KeyRequest, SparesRequest, Success};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(daemon_status)).routes(routes!(stop_daemon)).routes(routes!(create_key))
+    Routes::new()
+        .routes(routes!(daemon_status))
+        .routes(routes!(stop_daemon))
+        .routes(routes!(set_spares))
+        .routes(routes!(create_key))
 }
 
 fn status_of(control: &Control) -> Result<DaemonStatus> {
@@ -24,6 +28,7 @@ fn status_of(control: &Control) -> Result<DaemonStatus> {
         hypervisor: status.hypervisor.name().into(),
         running_sandboxes: status.running,
         spare_machines: status.spares,
+        spares_per_template: status.spares_per_template,
         memory_available_bytes: status.memory_available,
         memory_reserve_bytes: status.memory_reserve,
     })
@@ -41,6 +46,18 @@ async fn stop_daemon(State(app): State<App>, caller: Who) -> Result<Reply<Daemon
     app.control.stop_all().await?;
     app.stopped.cancel();
     Ok(reply("daemon.stopped", status_of(&app.control)?))
+}
+
+/// Sets how many spare machines wait, until the daemon restarts. Answers once it has made or ended them.
+#[utoipa::path(put, path = "/daemon/spares", request_body = SparesRequest, responses((status = 200, body = Success<DaemonStatus>)))]
+async fn set_spares(
+    control: Api,
+    caller: Who,
+    Body(request): Body<SparesRequest>,
+) -> Result<Reply<DaemonStatus>> {
+    caller.require_operator()?;
+    control.set_spares(request.count.into()).await;
+    Ok(reply("daemon.status", status_of(&control)?))
 }
 
 /// Makes a token for the caller's account. Its secret is shown this once.

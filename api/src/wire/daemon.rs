@@ -13,8 +13,17 @@ pub struct DaemonStatus {
     pub hypervisor: String,
     pub running_sandboxes: usize,
     pub spare_machines: usize,
+    /// As `config.toml` has it.
+    pub spares_per_template: usize,
     pub memory_available_bytes: u64,
     pub memory_reserve_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SparesRequest {
+    /// For each template in recent use.
+    pub count: u16,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]

@@ -14,6 +14,7 @@ use slipway_net::{Gateway, Policy};
 use slipway_vmm::{Exit, Machine};
 use tokio_util::task::AbortOnDropHandle;
 
+pub(crate) use self::start::start_of;
 use crate::database::now;
 use crate::guest::Guest;
 use crate::machines::Launched;

@@ -114,7 +114,7 @@ impl Runner {
     }
 }
 
-fn start_of(record: &Sandbox) -> Start {
+pub(crate) fn start_of(record: &Sandbox) -> Start {
     let Addresses { guest, prefix, gateway } = Addresses::of(&record.id);
     let seed = format!("{} {}", record.id, record.created_at);
     let machine_id = blake3::derive_key("slipway machine id", seed.as_bytes());
