@@ -1,4 +1,5 @@
-//! Compiles the two static programs that slipway embeds: the guests' agent and the emulated host's bridge.
+//! Compiles the static programs that slipway embeds: the guests' agent, the emulated host's bridge, and the
+//! runner for a benchmark's peer.
 //!
 //! They need other compiler flags than the rest of the workspace, which only a second cargo can give them.
 
@@ -8,13 +9,14 @@ use std::process::Command;
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const FLAGS: [&str; 3] = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Cstrip=symbols"];
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     "Cargo.toml",
     "Cargo.lock",
     "guest-agent/Cargo.toml",
     "guest-agent/src",
     "emulated-host/bridge/Cargo.toml",
     "emulated-host/bridge/src",
+    "images/runner",
 ];
 
 fn main() {
@@ -32,7 +34,8 @@ fn main() {
     let status = Command::new(variable("CARGO"))
         .current_dir(&workspace)
         .args(["build", "--release", "--bins", "--no-default-features", "--target", TARGET])
-        .args(["--package", "slipway-guest-agent", "--package", "slipway-bridge", "--target-dir"])
+        .args(["--package", "slipway-guest-agent", "--package", "slipway-bridge"])
+        .args(["--package", "slipway-runner", "--target-dir"])
         .arg(&target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))

@@ -26,7 +26,7 @@ fn sandbox_type(text: &str) -> Result<SandboxType, &'static str> {
     named.ok_or("the types are small, default, large and xlarge")
 }
 
-fn in_units(text: &str, unit: u64, name: &str) -> Result<u32, String> {
+pub(crate) fn in_units(text: &str, unit: u64, name: &str) -> Result<u32, String> {
     let bytes = parse_size(text)?;
     if bytes % unit != 0 {
         return Err(format!("it must be a whole number of {name}, written like 2G"));

@@ -2,6 +2,7 @@
 //!
 //! What a verb makes or reports goes to standard output; progress and notices go to standard error.
 
+mod bench;
 mod client;
 mod copy;
 mod create;
@@ -72,6 +73,8 @@ enum Verb {
     Token(daemon::Token),
     /// Check that this machine can run sandboxes
     Doctor(doctor::Doctor),
+    /// Time starts, commands and stops, beside Firecracker if there is one
+    Bench(bench::Bench),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -98,6 +101,7 @@ impl Verb {
             Self::Daemon(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,
             Self::Token(verb) => verb.run().await?,
+            Self::Bench(verb) => verb.run().await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "slipway", &mut script);

@@ -35,6 +35,8 @@ pub(crate) enum News {
 pub(crate) struct Address {
     pub(crate) url: String,
     pub(crate) pid: u32,
+    /// The URL from inside the emulated host, if there is one.
+    pub(crate) inside: Option<String>,
 }
 
 pub(crate) fn log_file(home: &Home) -> PathBuf {
@@ -149,7 +151,7 @@ pub(crate) struct Claim {
 impl Claim {
     pub(crate) async fn take(home: &Home) -> Result<Self> {
         if let Some(running) = find_in(home).await {
-            let Address { url, pid } = running.address;
+            let Address { url, pid, .. } = running.address;
             return Err(Error::Daemon(format!(
                 "process {pid} already serves {} at {url}",
                 home.path().display()

@@ -114,8 +114,12 @@ impl Progress {
             bar.set_position(percent.into());
         } else if message != self.message {
             notice(message);
-            self.message = message.into();
         }
+        self.message = message.into();
+    }
+
+    pub(crate) fn advance(&mut self, percent: u8) {
+        self.show(&self.message.clone(), percent);
     }
 }
 

@@ -149,9 +149,17 @@ fn address_of(listener: &TcpListener) -> Result<SocketAddr> {
 }
 
 /// Says that the daemon is ready, and keeps saying so on the home's socket.
-async fn announce(socket: SocketAddr, claim: Option<&Claim>, reporter: &Reporter) -> Error {
-    let address =
-        Address { url: format!("http://{socket}{}", slipway_api::BASE_PATH), pid: std::process::id() };
+async fn announce(
+    socket: SocketAddr,
+    inside: Option<String>,
+    claim: Option<&Claim>,
+    reporter: &Reporter,
+) -> Error {
+    let address = Address {
+        url: format!("http://{socket}{}", slipway_api::BASE_PATH),
+        pid: std::process::id(),
+        inside,
+    };
     reporter.tell(News::Ready(address.clone()));
     match claim {
         Some(claim) => claim.announce(&address).await,
@@ -169,7 +177,7 @@ async fn here(
     let control = Control::open(config).await?;
     let outcome = tokio::select! {
         outcome = slipway_api::serve(control.clone(), listener) => outcome.map_err(Error::io("serving the API")),
-        error = announce(socket, claim, reporter) => Err(error),
+        error = announce(socket, None, claim, reporter) => Err(error),
         _ = signals.next() => Ok(()),
     };
     control.close().await;
@@ -182,7 +190,9 @@ async fn here(
 async fn inside(config: Config, listener: TcpListener, claim: &Claim, reporter: &Reporter) -> Result<()> {
     let socket = address_of(&listener)?;
     let host = start_emulated_host(&config, reporter.clone()).await?;
-    let outcome = relay(&config, &host, listener, announce(socket, Some(claim), reporter)).await;
+    let outcome =
+        relay(&config, &host, listener, async |url| announce(socket, Some(url), Some(claim), reporter).await)
+            .await;
     // Running guests outlive the daemon, and so must the machine that they run on.
     if !local::has_machines(&config.home) {
         host.stop().await?;
@@ -220,7 +230,7 @@ async fn relay(
     config: &Config,
     host: &EmulatedHost,
     listener: TcpListener,
-    announce: impl Future<Output = Error>,
+    announce: impl AsyncFnOnce(String) -> Error,
 ) -> Result<()> {
     let program = std::env::current_exe().map_err(Error::io("finding this program"))?;
     let command = emulated::Command::new(program).args(["serve", "--detached"]).envs(config.environment());
@@ -228,13 +238,14 @@ async fn relay(
         host.spawn(&command).await?;
     let log = tokio::spawn(async move { tokio::io::copy(&mut log, &mut tokio::io::stderr()).await });
     let inner = local::until_ready(news, drop).await?;
-    let inner = (inner.and_then(|address| reqwest::Url::parse(&address.url).ok()?.port()))
-        .ok_or_else(|| Error::Daemon("the daemon ended as it started in the emulated host".into()))?;
+    let (port, url) = (inner
+        .and_then(|inner| Some((reqwest::Url::parse(&inner.url).ok()?.port()?, inner.url))))
+    .ok_or_else(|| Error::Daemon("the daemon ended as it started in the emulated host".into()))?;
     let mut signals = Signals::new()?;
     let status = tokio::select! {
         status = daemon.wait() => status?,
-        error = host.relay_outward(listener, (Ipv4Addr::LOCALHOST, inner).into()) => return Err(error.into()),
-        error = announce => return Err(error),
+        error = host.relay_outward(listener, (Ipv4Addr::LOCALHOST, port).into()) => return Err(error.into()),
+        error = announce(url) => return Err(error),
         signal = signals.next() => {
             daemon.signal(signal.into()).await?;
             daemon.wait().await?

@@ -19,10 +19,13 @@ use crate::progress::Task;
 
 static AGENT: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/slipway-agent"));
 static BRIDGE: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/slipway-bridge"));
+/// Runs commands in a Firecracker guest, and times a disk in any guest.
+pub static RUNNER: &[u8] = include_bytes!(concat!(env!("EMBEDDED"), "/slipway-runner"));
 static AGENT_ID: LazyLock<String> = LazyLock::new(|| fingerprint(&[AGENT]));
 
 const PACKAGES: &str = "linux-image-cloud-amd64,kmod,xz-utils";
 const GUEST_EARLY: &str = "virtio_blk vmw_vsock_virtio_transport virtio_net virtio_balloon virtio-rng";
+const PEER_EARLY: &str = "virtio_mmio virtio_blk vmw_vsock_virtio_transport";
 const HOST_EARLY: &str = "kvm-amd virtio_net tun";
 
 /// The modules that a guest can load later, by the start of their paths: what containers, firewalls and
@@ -71,6 +74,15 @@ impl Builder {
         Ok(Kernel { vmlinux, initramfs, id: fingerprint(&recipe), release })
     }
 
+    pub(crate) fn peer_initramfs(&self, task: &Task) -> Result<PathBuf, Error> {
+        let (package, _) = self.kernel_package(task)?;
+        let entry =
+            self.cache.entry("runner", &[package.as_os_str().as_encoded_bytes(), RUNNER], task, |out| {
+                write_initramfs(&out.join("initramfs"), RUNNER, &package.join("peer")).at("writing into", out)
+            })?;
+        Ok(entry.join("initramfs"))
+    }
+
     pub(crate) fn emulator(&self, task: &Task) -> Result<Emulator, Error> {
         let (package, release) = self.kernel_package(&task.part(0..50))?;
         let tools = self.tools("qemu", "qemu-system-x86,virtiofsd", &task.part(50..100))?;
@@ -93,9 +105,10 @@ impl Builder {
         })
     }
 
-    /// The folder with `vmlinux` and the trees `guest` and `host`, and the kernel's release.
+    /// The folder with `vmlinux` and the trees `guest`, `peer` and `host`, and the kernel's release.
     fn kernel_package(&self, task: &Task) -> Result<(PathBuf, String), Error> {
-        let recipe = [debian::SUITE, PACKAGES, GUEST_EARLY, HOST_EARLY, LOADABLE].map(str::as_bytes);
+        let recipe =
+            [debian::SUITE, PACKAGES, GUEST_EARLY, PEER_EARLY, HOST_EARLY, LOADABLE].map(str::as_bytes);
         let entry = self.cache.entry("kernel", &recipe, task, |out| {
             let tools = debian::extract(&self.settings, PACKAGES, &out.join("packages"), &task.part(0..80))?;
             task.step("choosing kernel modules", 80);
@@ -125,7 +138,7 @@ fn unpack(tools: &Tools, out: &Path) -> Result<(), Error> {
     // A line names every module that its own needs, the one to load first at its end.
     let with_needs = |module| needs[module].split_whitespace().rev().chain([module]);
 
-    for (tree, names) in [("guest", GUEST_EARLY), ("host", HOST_EARLY)] {
+    for (tree, names) in [("guest", GUEST_EARLY), ("peer", PEER_EARLY), ("host", HOST_EARLY)] {
         let mut order = Vec::new();
         for name in names.split_whitespace() {
             let module = needs.keys().find(|path| path.ends_with(&format!("/{name}.ko.xz")));

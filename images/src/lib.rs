@@ -33,7 +33,7 @@ use crate::error::At;
 pub use crate::error::Error;
 pub use crate::import::Imported;
 use crate::job::Job;
-pub use crate::kernel::{Emulator, Kernel};
+pub use crate::kernel::{Emulator, Kernel, RUNNER};
 use crate::progress::Task;
 pub use crate::progress::{Progress, Step};
 pub use crate::reference::Reference;
@@ -119,6 +119,12 @@ impl Images {
     /// Downloads an image into the new file `archive`, for [`import`](Self::import), which verifies it.
     pub async fn pull(&self, pull: Pull, archive: &Path, progress: Progress) -> Result<(), Error> {
         registry::pull(pull, &self.0.settings, archive, &progress.task("the image")).await
+    }
+
+    /// What a benchmark boots Firecracker with: [`RUNNER`] and the modules for its devices.
+    pub async fn peer_initramfs(&self, progress: Progress) -> Result<PathBuf, Error> {
+        let builder = self.0.clone();
+        blocking(move || builder.peer_initramfs(&progress.task("the peer's guest"))).await
     }
 
     pub async fn emulator(&self, progress: Progress) -> Result<Emulator, Error> {
