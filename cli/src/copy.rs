@@ -95,11 +95,16 @@ async fn copy_in(source: &str, id: &str, query: CopyQuery) -> Result<()> {
 
 async fn copy_out(id: &str, query: CopyQuery, destination: &str) -> Result<()> {
     let response = Client::connect().await?.get(&["sandboxes", id, "copy"]).query(&query).call().await?;
+    receive(response, target(&query.path, destination)).await
+}
+
+/// Where a copy of `source` goes.
+pub(crate) fn target(source: &str, destination: &str) -> PathBuf {
     let mut target = PathBuf::from(destination);
-    if let Some(name) = own_name(&query.path).filter(|_| destination.ends_with('/') || target.is_dir()) {
+    if let Some(name) = own_name(source).filter(|_| destination.ends_with('/') || target.is_dir()) {
         target.push(name);
     }
-    receive(response, target).await
+    target
 }
 
 /// Writes a reply that holds a file or a folder, as its headers say, at `target`.

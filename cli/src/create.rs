@@ -238,6 +238,9 @@ impl New {
 #[derive(clap::Args)]
 pub(crate) struct Fork {
     id: String,
+    /// Copy this snapshot of it, and not its disk as it is now
+    #[arg(long, value_name = "SNAPSHOT")]
+    at: Option<String>,
     #[command(flatten)]
     fresh: Fresh,
     #[command(flatten)]
@@ -246,7 +249,9 @@ pub(crate) struct Fork {
 
 impl Fork {
     pub(crate) async fn run(self) -> Result<()> {
-        self.many.start(&["sandboxes", &self.id, "fork"], self.fresh.request()?).await
+        self.many
+            .start(&["sandboxes", &self.id, "fork"], StartRequest { at: self.at, ..self.fresh.request()? })
+            .await
     }
 }
 

@@ -15,6 +15,7 @@ mod local;
 mod output;
 mod serve;
 mod show;
+mod snapshot;
 mod terminal;
 
 use std::process::ExitCode;
@@ -56,6 +57,11 @@ enum Verb {
     Resume(create::Resume),
     /// Start a new sandbox from a copy of another's disk
     Fork(create::Fork),
+    /// Take a sandbox's disk back to one of its snapshots, saving the present first
+    Rollback(snapshot::Rollback),
+    /// Take, list, read and name snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Snapshot),
     /// Erase sandboxes with their disks and snapshots
     #[command(visible_alias = "rm")]
     Delete(lifecycle::Delete),
@@ -95,6 +101,8 @@ impl Verb {
             Self::Stop(verb) => verb.run().await?,
             Self::Resume(verb) => verb.run().await?,
             Self::Fork(verb) => verb.run().await?,
+            Self::Rollback(verb) => verb.run().await?,
+            Self::Snapshot(verb) => verb.run().await?,
             Self::Delete(verb) => verb.run().await?,
             Self::Wait(verb) => verb.run().await?,
             Self::Serve(verb) => verb.run().await?,

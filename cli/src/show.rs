@@ -45,8 +45,15 @@ fn row(sandbox: &Sandbox) -> [String; 7] {
         sandbox.image.clone(),
         size(sandbox),
         relative(sandbox.created_at),
-        sandbox.archive_after.map(|at| format!("stops {}", relative(at))).unwrap_or_default(),
+        next(sandbox).unwrap_or_default(),
     ]
+}
+
+fn next(sandbox: &Sandbox) -> Option<String> {
+    let stops = sandbox.archive_after.map(|at| format!("stops {}", relative(at)));
+    let expires =
+        sandbox.data_expires_at.map(|at| format!("expires {} ({})", at.strftime("%Y-%m-%d"), relative(at)));
+    stops.or(expires).or(sandbox.data_expired_at.map(|at| format!("expired {}", at.strftime("%Y-%m-%d"))))
 }
 
 fn size(sandbox: &Sandbox) -> String {
@@ -91,8 +98,13 @@ fn describe(sandbox: &Sandbox) -> String {
         ("stopped", sandbox.stopped_at.map(moment)),
         ("stop reason", stop.map(|stop| stop.reason.clone())),
         ("stop problem", stop.and_then(|stop| stop.error.clone())),
-        ("saved up to", Some(sandbox.snapshot_completed_at.map_or_else(|| "not saved yet".into(), moment))),
+        (
+            "saved up to",
+            sandbox.stored_up_to.map(moment).or(sandbox.state.is_active().then(|| "not saved yet".into())),
+        ),
         ("save failing", sandbox.save_error.clone()),
+        ("disk expires", sandbox.data_expires_at.map(moment)),
+        ("disk expired", sandbox.data_expired_at.map(moment)),
         ("last start", sandbox.last_start.as_ref().map(start)),
     ];
     table(facts.into_iter().filter_map(|(name, value)| Some([name.into(), value?])))

@@ -26,11 +26,14 @@ CREATE TABLE sandboxes (
     root TEXT,
     created_at BIGINT NOT NULL,
     stopped_at BIGINT,
+    due_at BIGINT,
+    expired_at BIGINT,
     record TEXT NOT NULL
 );
 CREATE INDEX sandboxes_by_age ON sandboxes (owner, created_at, id);
 CREATE INDEX sandboxes_by_state ON sandboxes (owner, state, created_at, id);
 CREATE INDEX sandboxes_by_name ON sandboxes (owner, name);
+CREATE INDEX sandboxes_by_due ON sandboxes (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX sandboxes_by_host ON sandboxes (host) WHERE host IS NOT NULL;
 
 CREATE TABLE labels (
@@ -41,16 +44,23 @@ CREATE TABLE labels (
 );
 CREATE INDEX labels_by_value ON labels (name, value);
 
+-- `sandbox` may be a disk's id. `tier` and `superseded_at` are set once there is a newer snapshot.
 CREATE TABLE snapshots (
     id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
     sandbox TEXT NOT NULL,
     generation BIGINT NOT NULL,
     root TEXT NOT NULL,
     reason TEXT NOT NULL,
     stored_bytes BIGINT NOT NULL,
     created_at BIGINT NOT NULL,
+    tier TEXT,
+    superseded_at BIGINT,
     UNIQUE (sandbox, generation)
 );
+CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox, created_at, id);
+CREATE INDEX snapshots_by_owner ON snapshots (owner, created_at, id);
+CREATE INDEX snapshots_by_tier ON snapshots (tier, superseded_at);
 
 CREATE TABLE deletions (
     id TEXT PRIMARY KEY,

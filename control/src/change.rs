@@ -39,6 +39,7 @@ pub(crate) struct Change {
 impl Control {
     pub(crate) async fn edit(self: &Arc<Self>, id: &str) -> Result<Change> {
         let lock = self.locks.lock(id).await;
+        self.headroom.make_room();
         let mut transaction = self.database.begin().await?;
         let sandbox = lock_record(&mut transaction, id).await?;
         Ok(Change {
@@ -96,19 +97,18 @@ impl Change {
 
     async fn write(mut self) -> Result<Sandbox> {
         self.sandbox.updated_at = now();
+        self.sandbox.due_at = self.control.retention().due(&self.sandbox);
         let sandbox = &self.sandbox;
         sqlx::query(
-            "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, stopped_at = $7, record = $8 \
-             WHERE id = $1",
-        )
-        .bind(&sandbox.id)
-        .bind(&sandbox.name)
+            "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, stopped_at = $7, record = $8, \
+             due_at = $9, expired_at = $10 WHERE id = $1",
+).bind(&sandbox.id).bind(&sandbox.name)
         .bind(sandbox.state.name())
         .bind(sandbox.host.as_deref())
         .bind(i64::from(sandbox.epoch))
         .bind(sandbox.root.map(|root| root.to_string()))
         .bind(sandbox.stopped_at.map(|at| at.as_millisecond()))
-        .bind(serde_json::to_string(sandbox)?)
+        .bind(serde_json::to_string(sandbox)?).bind(sandbox.due_at.map(|at| at.as_millisecond())).bind(sandbox.data_expired_at.map(|at| at.as_millisecond()))
         .execute(&mut *self.transaction)
         .await?;
         if sandbox.labels != self.stored_labels {
@@ -127,6 +127,7 @@ impl Change {
         }
         self.transaction.commit().await?;
         self.control.follow(sandbox);
+        self.control.alarm.no_later_than(sandbox.due_at);
         Ok(self.sandbox)
     }
 }

@@ -43,6 +43,8 @@ pub struct Settings {
     /// How often a changed disk is saved.
     #[serde(deserialize_with = "units::duration")]
     pub save_every: Duration,
+    /// How long snapshots and stopped sandboxes are kept.
+    pub keep: crate::retention::Retention,
     /// How many restored machines wait, for each template in recent use.
     pub spares: usize,
     /// Host memory that starts leave free. The default is a twentieth of the host's, and at least 512 MiB.
@@ -59,6 +61,7 @@ impl Default for Settings {
             listen: None,
             insecure_http: false,
             save_every: Duration::from_secs(60),
+            keep: Default::default(),
             spares: 2,
             memory_reserve: None,
             emulated_memory: None,

@@ -41,6 +41,7 @@ impl Control {
         let lock = lock.map_err(Error::file("locking", &home.lock()))?;
         let launcher =
             (config.hypervisor != Hypervisor::None).then(|| Launcher::new("/proc/self/exe")).transpose()?;
+        let headroom = crate::headroom::Headroom::open(&home.path().join("headroom"))?;
         let database = database::open_sqlite(&home.database()).await?;
         let bucket = Bucket::open(&config.bucket, variables_starting("AWS_"), false)?;
         let mut store = slipway_blockstore::Config::new(home.store(), bucket);
@@ -65,6 +66,8 @@ impl Control {
             starts: Default::default(),
             slots: Default::default(),
             locks: Default::default(),
+            alarm: Default::default(),
+            headroom,
             tokens: Default::default(),
             closing: AtomicBool::new(false),
             config,
@@ -75,6 +78,7 @@ impl Control {
         control.recover().await?;
         tokio::spawn(control.clone().keep_spares());
         tokio::spawn(control.clone().guard_memory());
+        tokio::spawn(control.clone().keep_retention());
         Ok(control)
     }
 

@@ -52,6 +52,8 @@ pub enum Error {
     Agent(#[from] slipway_guest_agent::client::Error),
     #[error(transparent)]
     Image(#[from] slipway_images::Error),
+    #[error(transparent)]
+    Files(slipway_ext4::Error),
     #[error("a background task failed")]
     Task(#[from] tokio::task::JoinError),
 }

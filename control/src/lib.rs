@@ -6,6 +6,7 @@
 
 mod accounts;
 mod admission;
+mod browse;
 mod catalog;
 mod change;
 mod config;
@@ -13,6 +14,7 @@ mod daemon;
 mod database;
 mod error;
 mod guest;
+mod headroom;
 pub mod home;
 pub mod ids;
 mod lifecycle;
@@ -22,17 +24,21 @@ mod memory;
 mod origins;
 mod rehearsal;
 mod request;
+mod retention;
+mod rollback;
 mod runner;
 mod sandbox;
 mod save;
 mod size;
 mod slot;
+mod snapshots;
 mod spares;
 mod templates;
 pub mod units;
 mod wait;
 
 pub use accounts::{Caller, NewToken};
+pub use browse::{Listed, SnapshotFile};
 pub use config::{Config, Hypervisor, Settings};
 pub use daemon::Status;
 pub use error::{Error, Refusal, Result, describe};
@@ -42,9 +48,12 @@ pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
 pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
+pub use rollback::RolledBack;
 pub use sandbox::{Phase, Sandbox, StartReport, State, Stop, StopStatus};
+pub use save::Safety;
 pub use size::{SandboxType, Size, SizeRequest};
 pub use slipway_images::Step;
+pub use snapshots::Snapshot;
 pub use wait::Goal;
 
 /// One daemon's state. Its methods are in the module of their subject.
@@ -65,6 +74,8 @@ pub struct Control {
     starts: admission::Starts,
     slots: slot::Slots,
     locks: change::Locks,
+    alarm: retention::Alarm,
+    headroom: headroom::Headroom,
     tokens: accounts::KnownTokens,
     closing: std::sync::atomic::AtomicBool,
     _lock: std::fs::File,

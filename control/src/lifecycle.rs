@@ -47,7 +47,11 @@ impl Control {
         let size = new.launch.size.for_disk_of(source.size)?;
         describe(&mut sandbox, &new)?;
         let _admitted = self.admit()?;
-        if let Some(slot) = self.slot(&source.id) {
+        let at = match &new.at {
+            Some(id) => Some(self.snapshot_of(caller, &source.id, id).await?),
+            None => None,
+        };
+        if let Some(slot) = self.slot(&source.id).filter(|_| at.is_none()) {
             self.save(&slot, Reason::Fork).await?;
         }
         let mut change = self.add(sandbox).await?;
@@ -55,7 +59,10 @@ impl Control {
         if !caller.sees(&source) {
             return Err(Error::not_found("sandbox", &source.id));
         }
-        change.root = source.root;
+        change.root = Some(match at {
+            Some(at) => at.hold(&mut change.transaction).await.map(|()| at.root)?,
+            None => source.saved_disk()?,
+        });
         change.resize(size)?;
         commit_new(change, &new).await
     }

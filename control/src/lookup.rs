@@ -14,6 +14,7 @@ pub struct Filter {
     /// All of these.
     pub labels: Vec<(String, String)>,
     pub stopped_before: Option<Timestamp>,
+    pub data_expired: Option<bool>,
 }
 
 /// Which part of a list, by time of creation.
@@ -152,6 +153,9 @@ impl Control {
         for (name, value) in &filter.labels {
             select.sql(" AND id IN (SELECT sandbox FROM labels WHERE labels.name = ").text(name);
             select.sql(" AND value = ").text(value).sql(")");
+        }
+        if let Some(expired) = filter.data_expired {
+            select.sql(if expired { " AND expired_at IS NOT NULL" } else { " AND expired_at IS NULL" });
         }
         if let Some(before) = filter.stopped_before {
             select.sql(" AND stopped_at < ").number(before.as_millisecond());

@@ -51,6 +51,8 @@ pub struct NewSandbox {
     pub name: Option<String>,
     /// Refuses a name that another of the owner's sandboxes has.
     pub unique_name: bool,
+    /// For a fork: one of the source's snapshots, in place of its disk as it is now.
+    pub at: Option<String>,
     pub labels: Pairs,
 }
 

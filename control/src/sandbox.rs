@@ -138,6 +138,10 @@ pub struct Sandbox {
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
     pub stopped_at: Option<Timestamp>,
+    /// When it loses its disk if it stays stopped, or counts as stopped if it stays in error.
+    pub due_at: Option<Timestamp>,
+    /// When it lost its disk.
+    pub data_expired_at: Option<Timestamp>,
 }
 
 impl Sandbox {
@@ -170,11 +174,14 @@ impl Sandbox {
             created_at: now,
             updated_at: now,
             stopped_at: None,
+            due_at: None,
+            data_expired_at: None,
         }
     }
 
     /// A new sandbox with this one's disk, size and variables, and neither its labels nor its auto-stop.
     pub(crate) fn fork(&self, owner: &str, host: &str) -> Result<Self> {
+        self.ensure_not_expired()?;
         if self.root.is_none() || (self.state.is_starting() && self.snapshot.is_none()) {
             let message = format!("a fork needs a completed snapshot, and {} has not started yet", self.id);
             return Err(Error::conflict("fork_failed", message));
@@ -188,6 +195,30 @@ impl Sandbox {
             root: self.root,
             ..Self::new(owner, host, &self.image, self.size)
         })
+    }
+
+    fn ensure_not_expired(&self) -> Result<()> {
+        let Some(at) = self.data_expired_at else { return Ok(()) };
+        let (id, at) = (&self.id, at.strftime("%Y-%m-%d %H:%M UTC"));
+        let message =
+            format!("the disk of {id} expired or was deleted on {at}: all that is left is to delete it");
+        Err(Error::conflict("snapshot_data_expired", message))
+    }
+
+    /// The disk as it was last saved or given.
+    pub(crate) fn saved_disk(&self) -> Result<Root> {
+        self.ensure_not_expired()?;
+        self.root.ok_or_else(|| Error::conflict("sandbox_not_ready", format!("{} has no disk yet", self.id)))
+    }
+
+    /// Whether a host still has its machine, or an overlay that lies over `root`.
+    pub(crate) fn is_held(&self) -> bool {
+        self.state != State::Archived && self.host.is_some()
+    }
+
+    pub(crate) fn lose_disk(&mut self) {
+        (self.root, self.snapshot, self.saved_at) = (None, None, None);
+        self.data_expired_at = Some(now());
     }
 
     /// Dedup, cache and keys stop here.
@@ -315,9 +346,9 @@ impl Sandbox {
     }
 
     pub(crate) fn resume(&mut self, host: &str, launch: &Launch) -> Result<()> {
+        self.ensure_not_expired()?;
         let size = launch.size.for_disk_of(self.size)?;
-        // Whether a host still has the machine or the overlay that was made for the present size.
-        let held = self.state != State::Archived && self.host.is_some();
+        let held = self.is_held();
         if held && size != self.size {
             let message =
                 format!("{} is {}: its size can change once it has stopped", self.id, self.state.label());

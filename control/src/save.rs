@@ -3,26 +3,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use slipway_blockstore::{SaveOptions, Volume};
+use jiff::Timestamp;
+use slipway_blockstore::{SaveOptions, Stall, Volume};
 use tokio::time::Instant;
 
 use crate::database::now;
 use crate::slot::Slot;
-use crate::{Control, Error, Result, Sandbox, State, catalog, describe};
+use crate::{Control, Error, Result, Sandbox, Snapshot, State, catalog, describe};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reason {
     Minute,
+    Taken,
     Fork,
     Stop,
+    Rollback,
     /// What a lost machine had flushed.
     Salvage,
 }
 
 impl Reason {
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Minute => "minute",
+            Self::Taken => "taken",
+            Self::Rollback => "rollback",
             Self::Fork => "fork",
             Self::Stop => "stop",
             Self::Salvage => "salvage",
@@ -32,7 +37,7 @@ impl Reason {
     fn options(self) -> SaveOptions {
         match self {
             Self::Minute => SaveOptions::ROUTINE,
-            Self::Fork => SaveOptions::NOW,
+            Self::Taken | Self::Rollback | Self::Fork => SaveOptions::NOW,
             Self::Stop | Self::Salvage => SaveOptions::LAST,
         }
     }
@@ -43,7 +48,30 @@ impl Reason {
     }
 }
 
+/// How much of a sandbox's disk would survive the loss of its host.
+pub struct Safety {
+    /// Every write that reached the disk before this is in the bucket.
+    pub stored_up_to: Option<Timestamp>,
+    /// Why later ones are not getting there.
+    pub problem: Option<String>,
+}
+
 impl Control {
+    pub fn safety(&self, sandbox: &Sandbox) -> Safety {
+        let volume = self.slot(&sandbox.id).and_then(|slot| slot.read(|held| held.volume.clone()));
+        let status = volume.map(|(volume, _)| *volume.status().borrow());
+        let idle = status.is_some_and(|status| status.linked && !status.changed);
+        let stall = status.and_then(|status| status.stalled).map(|stall| match stall {
+            Stall::NoSpace => "its writes are waiting, since the host's disk is full",
+            Stall::Unsaved => "its writes are waiting until earlier ones have been saved",
+        });
+        let problems: Vec<&str> = sandbox.save_error.as_deref().into_iter().chain(stall).collect();
+        Safety {
+            stored_up_to: if idle { Some(now()) } else { sandbox.saved_at },
+            problem: (!problems.is_empty()).then(|| problems.join("; ")),
+        }
+    }
+
     /// Saves a sandbox's disk as it is now, if this host has it open.
     pub(crate) async fn save(self: &Arc<Self>, slot: &Slot, reason: Reason) -> Result<()> {
         let (id, volume, guest) =
@@ -83,22 +111,10 @@ impl Control {
         }
         if saved.changed() || change.snapshot.is_none() {
             catalog::commit(&mut change.transaction, saved.ticket()).await?;
-            let snapshot = uuid::Uuid::new_v4().to_string();
-            change.generation += 1;
-            sqlx::query(
-                "INSERT INTO snapshots (id, sandbox, generation, root, reason, stored_bytes, created_at) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $7)",
-            )
-            .bind(&snapshot)
-            .bind(id)
-            .bind(i64::from(change.generation))
-            .bind(saved.root().to_string())
-            .bind(reason.name())
-            .bind(saved.figures().stored_bytes as i64)
-            .bind(asked_at.as_millisecond())
-            .execute(&mut *change.transaction)
-            .await?;
-            change.snapshot = Some(snapshot);
+            let snapshot = change.next_snapshot(saved.root(), reason);
+            let snapshot =
+                Snapshot { created_at: asked_at, stored_bytes: saved.figures().stored_bytes, ..snapshot };
+            self.add_snapshot(&mut change.transaction, &snapshot).await?;
         }
         change.root = Some(saved.root());
         change.saved_at = Some(asked_at);
@@ -130,6 +146,9 @@ impl Control {
     pub(crate) async fn note_failed_save(self: &Arc<Self>, id: &str, error: &Error) {
         let why = describe(error);
         tracing::error!(sandbox = id, "the disk was not saved: {why}");
+        if self.slot(id).is_some_and(|slot| slot.read(|held| held.record.save_error.as_ref() == Some(&why))) {
+            return;
+        }
         if let Err(error) = self.apply(id, |sandbox| sandbox.save_error = Some(why)).await {
             tracing::error!(sandbox = id, "nor could that be recorded: {}", describe(&error));
         }

@@ -60,17 +60,33 @@ impl FileSystem {
     }
 }
 
-impl BufRead for Contents<'_> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+impl Contents<'_> {
+    /// Goes on from a byte of the file.
+    pub fn seek_to(&mut self, offset: u64) -> Result<()> {
+        let block_size = self.files.device.block_size;
+        self.next_block = offset / block_size;
+        self.refill()?;
+        self.buffer.set_position(offset % block_size);
+        Ok(())
+    }
+
+    fn refill(&mut self) -> Result<()> {
         let block_size = self.files.device.block_size;
         let left = self.size.saturating_sub(self.next_block * block_size);
-        if left > 0 && self.buffer.fill_buf()?.is_empty() {
-            let (start, count) = self.extents.find(self.next_block);
-            let count = count.min(left.min(CHUNK).div_ceil(block_size));
-            let mut bytes = self.files.run(start, count).map_err(io::Error::other)?;
-            bytes.truncate(left as usize);
-            self.buffer = io::Cursor::new(bytes);
-            self.next_block += count;
+        let (start, count) = self.extents.find(self.next_block);
+        let count = count.min(left.min(CHUNK).div_ceil(block_size));
+        let mut bytes = self.files.run(start.filter(|_| count > 0), count)?;
+        bytes.truncate(left as usize);
+        self.buffer = io::Cursor::new(bytes);
+        self.next_block += count;
+        Ok(())
+    }
+}
+
+impl BufRead for Contents<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.buffer.fill_buf()?.is_empty() {
+            self.refill().map_err(io::Error::other)?;
         }
         self.buffer.fill_buf()
     }

@@ -67,6 +67,7 @@ impl StartRequest {
             launch: self.launch()?,
             name: self.name.clone(),
             unique_name: self.unique_name.unwrap_or(false),
+            at: self.at.clone(),
             labels: self.labels.clone().unwrap_or_default(),
         })
     }
@@ -75,6 +76,7 @@ impl StartRequest {
 /// Starts a new sandbox from an image.
 #[utoipa::path(post, path = "/sandboxes", request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
 async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
+    refuse(&[("at", request.at.is_some())], "can be set only on a fork")?;
     let sandbox = control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?;
     let created =
         Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox: sandbox.into() };
@@ -107,6 +109,7 @@ async fn resume(
     let fixed = [
         ("image", request.image.is_some()),
         ("name", request.name.is_some()),
+        ("at", request.at.is_some()),
         ("labels", request.labels.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;

@@ -6,6 +6,7 @@ mod daemon;
 mod exec;
 mod lifecycle;
 mod sandboxes;
+mod snapshots;
 
 use utoipa_axum::router::OpenApiRouter;
 
@@ -21,4 +22,5 @@ pub(crate) fn all() -> Routes {
         .merge(exec::routes())
         .merge(lifecycle::routes())
         .merge(sandboxes::routes())
+        .merge(snapshots::routes())
 }

@@ -22,7 +22,8 @@ pub(super) fn routes() -> Routes {
 #[utoipa::path(get, path = "/sandboxes", responses((status = 200, body = Success<SandboxList>)), params(
     ("limit" = Option<u32>, Query), ("cursor" = Option<String>, Query), ("sort" = Option<String>, Query),
     ("state" = Option<String>, Query), ("name" = Option<String>, Query), ("namePrefix" = Option<String>, Query),
-    ("label" = Option<Vec<String>>, Query), ("stoppedBefore" = Option<String>, Query)))]
+    ("label" = Option<Vec<String>>, Query), ("stoppedBefore" = Option<String>, Query),
+    ("dataExpired" = Option<bool>, Query)))]
 async fn list(
     control: Api,
     caller: Who,
@@ -30,8 +31,14 @@ async fn list(
 ) -> Result<Reply<SandboxList>> {
     let (paging, query) = paging(query)?;
     let page = control.list(&caller, &filter(query)?, &paging).await?;
-    let sandboxes = page.items.into_iter().map(Sandbox::from).collect();
+    let sandboxes = page.items.into_iter().map(|sandbox| live(&control, sandbox)).collect();
     Ok(reply("sandbox.list", SandboxList { sandboxes, page_info: PageInfo::new(page.next, paging.limit) }))
+}
+
+/// With what its open disk says, beside what its record does.
+fn live(control: &Api, sandbox: slipway_control::Sandbox) -> Sandbox {
+    let safety = control.safety(&sandbox);
+    Sandbox { stored_up_to: safety.stored_up_to, save_error: safety.problem, ..sandbox.into() }
 }
 
 fn filter(query: Vec<(String, String)>) -> Result<Filter> {
@@ -50,6 +57,10 @@ fn filter(query: Vec<(String, String)>) -> Result<Filter> {
                 let (key, wanted) =
                     value.split_once('=').ok_or_else(|| bad_query(&name, &value, "KEY=VALUE"))?;
                 filter.labels.push((key.into(), wanted.into()));
+            }
+            "dataExpired" => {
+                filter.data_expired =
+                    Some(value.parse().map_err(|_| bad_query(&name, &value, "true or false"))?);
             }
             "stoppedBefore" => {
                 filter.stopped_before =
@@ -71,7 +82,7 @@ fn filter(query: Vec<(String, String)>) -> Result<Filter> {
 #[utoipa::path(get, path = "/sandboxes/{sandboxId}", params(("sandboxId" = String, Path)),
     responses((status = 200, body = Success<OneSandbox>)))]
 async fn get(control: Api, caller: Who, Path(id): Path<String>) -> Result<Reply<OneSandbox>> {
-    Ok(reply("sandbox.info", OneSandbox { sandbox: control.find(&caller, &id).await?.into() }))
+    Ok(reply("sandbox.info", OneSandbox { sandbox: live(&control, control.find(&caller, &id).await?) }))
 }
 
 /// A new `ttlSeconds` counts from now.

@@ -4,11 +4,13 @@ mod commands;
 mod daemon;
 pub mod exec;
 mod sandboxes;
+mod snapshots;
 
 pub use commands::*;
 pub use daemon::*;
 pub use sandboxes::*;
 use serde::{Deserialize, Deserializer, Serialize};
+pub use snapshots::*;
 use utoipa::ToSchema;
 
 /// A delete repeats its target here.

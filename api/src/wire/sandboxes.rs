@@ -33,6 +33,8 @@ pub struct Sandbox {
     pub snapshot_available: bool,
     /// The instant that the last save holds.
     pub snapshot_completed_at: Option<Timestamp>,
+    /// Every write that reached the disk before this is safely stored. For an idle sandbox it is the present.
+    pub stored_up_to: Option<Timestamp>,
     /// Why the last attempt to save failed.
     pub save_error: Option<String>,
     pub ttl_seconds: Option<u32>,
@@ -44,6 +46,10 @@ pub struct Sandbox {
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
     pub stopped_at: Option<Timestamp>,
+    /// When its disk will be erased if it stays stopped.
+    pub data_expires_at: Option<Timestamp>,
+    /// When its disk was erased.
+    pub data_expired_at: Option<Timestamp>,
 }
 
 impl From<slipway_control::Sandbox> for Sandbox {
@@ -64,6 +70,7 @@ impl From<slipway_control::Sandbox> for Sandbox {
             desktop_available: false,
             snapshot_available: sandbox.snapshot.is_some(),
             snapshot_completed_at: sandbox.saved_at,
+            stored_up_to: sandbox.saved_at,
             save_error: sandbox.save_error,
             ttl_seconds: sandbox.ttl_seconds,
             archive_after: sandbox.stop_at,
@@ -72,6 +79,8 @@ impl From<slipway_control::Sandbox> for Sandbox {
             created_at: sandbox.created_at,
             updated_at: sandbox.updated_at,
             stopped_at: sandbox.stopped_at,
+            data_expires_at: sandbox.due_at.filter(|_| sandbox.state == State::Archived),
+            data_expired_at: sandbox.data_expired_at,
         }
     }
 }
@@ -124,6 +133,8 @@ pub struct StartRequest {
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     pub labels: Option<Pairs>,
     pub monitoring: Option<bool>,
+    /// For fork: the id of one of the source's snapshots, in place of its disk as it is now.
+    pub at: Option<String>,
     /// For create.
     pub image: Option<String>,
     pub snapshots: Option<bool>,
@@ -221,7 +232,8 @@ impl From<slipway_control::Deletion> for OneDeletion {
     fn from(deletion: slipway_control::Deletion) -> Self {
         let operation = Deletion {
             id: deletion.id,
-            kind: "sandbox".into(),
+            kind: if slipway_control::ids::is_sandbox(&deletion.target) { "sandbox" } else { "snapshot" }
+                .into(),
             target_id: deletion.target,
             reason: "explicit".into(),
             status: if deletion.completed_at.is_some() { "completed" } else { "processing" }.into(),
