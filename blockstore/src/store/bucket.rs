@@ -31,6 +31,13 @@ fn failed(action: &'static str, name: &str) -> impl FnOnce(object_store::Error) 
     }
 }
 
+/// Whether a ranged read was answered in full, but not with that range. Any other failure counts as an outage,
+/// which is the safer mistake. The library has no public kind for this.
+fn is_wrong_answer(error: &object_store::Error) -> bool {
+    let object_store::Error::Generic { store, source } = error else { return false };
+    *store == "GetResult" || source.to_string().starts_with("Received non-partial response")
+}
+
 impl Bucket {
     /// A folder, which is made if it is not there.
     pub fn folder(path: &Path) -> Result<Self> {
@@ -117,6 +124,10 @@ impl Bucket {
             Err(object_store::Error::Generic { store: "bucket", source: late.into() })
         });
         match reply.map_err(failed("reading", name)) {
+            Err(Error::Bucket { source, .. }) if is_wrong_answer(&source) => Err(Error::Damaged {
+                what: name.into(),
+                problem: "the bucket answers with other bytes than were asked for",
+            }),
             // Stores refuse a range past the end in many ways. Only its size tells that from an outage.
             Err(Error::Bucket { .. }) if self.is_shorter(name, range.end).await => {
                 Err(Error::malformed(name, crate::format::CUT_SHORT))

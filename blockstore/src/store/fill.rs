@@ -122,9 +122,11 @@ impl Store {
         _done: watch::Sender<()>,
     ) -> Result<()> {
         let fetched = self.fetch(entry.pack, range).await?;
-        needed.into_iter().try_for_each(|run| fetched.get(run).map(drop))?;
+        needed.iter().try_for_each(|run| fetched.get(run.clone()).map(drop))?;
+        // Secrets that share a frame with a node must not be cached along with it.
+        let kept = if fetched.pack.info.domain.is_secret() { needed } else { fetched.live().collect() };
         blocking(move || {
-            let parts = fetched.live().filter_map(|run| Some((run.start, fetched.get(run).ok()?)));
+            let parts = kept.into_iter().filter_map(|run| Some((run.start, fetched.get(run).ok()?)));
             self.0.cache.write(&entry, parts).inspect_err(|error| self.relieve_cache(error))
         })
         .await
