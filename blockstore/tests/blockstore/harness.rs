@@ -254,3 +254,18 @@ pub(crate) fn assert_same(found: &[u8], expected: &[u8]) {
         panic!("the bytes differ from {:?}", found.iter().zip(expected).position(|(a, b)| a != b));
     }
 }
+
+impl Home {
+    pub(crate) async fn collect(&self, roots: &[Root]) -> Collected {
+        self.store.collect(true, async { Ok(roots.to_vec()) }).await.unwrap()
+    }
+
+    /// Whether any file in the home holds the start of these bytes.
+    pub(crate) fn holds(&self, bytes: &[u8]) -> bool {
+        self.files("").iter().any(|path| contains(&std::fs::read(path).unwrap_or_default(), bytes))
+    }
+}
+
+pub(crate) fn contains(haystack: &[u8], bytes: &[u8]) -> bool {
+    haystack.windows(32).any(|window| window[0] == bytes[0] && window == &bytes[..32])
+}

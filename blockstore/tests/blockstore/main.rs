@@ -1,8 +1,15 @@
 //! The block store through its public API, with real files and a real io_uring.
 
+mod collection;
 mod disk;
+mod faulty;
+mod full_disk;
 mod harness;
+mod hostile;
+mod keys;
 mod nbd;
+mod power_cut;
+mod remote;
 mod saving;
 
 use slipway_blockstore::*;
