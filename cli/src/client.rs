@@ -134,17 +134,21 @@ impl Call for RequestBuilder {
     }
 
     async fn follow<T: DeserializeOwned>(self) -> Result<T> {
-        let mut lines = FramedRead::new(reader(self.call().await?), LinesCodec::new());
-        let mut progress = Progress::default();
-        while let Some(Ok(line)) = lines.next().await {
-            match serde_json::from_str(&line)? {
-                Update::Progress { message, percent } => progress.show(&message, percent),
-                Update::Done { result } => return Ok(result),
-                Update::Error { error } => return Err(Error::Api(error)),
-            }
-        }
-        Err(Error::BrokeOff)
+        follow(self.call().await?).await
     }
+}
+
+pub(crate) async fn follow<T: DeserializeOwned>(response: Response) -> Result<T> {
+    let mut lines = FramedRead::new(reader(response), LinesCodec::new());
+    let mut progress = Progress::default();
+    while let Some(Ok(line)) = lines.next().await {
+        match serde_json::from_str(&line)? {
+            Update::Progress { message, percent } => progress.show(&message, percent),
+            Update::Done { result } => return Ok(result),
+            Update::Error { error } => return Err(Error::Api(error)),
+        }
+    }
+    Err(Error::BrokeOff)
 }
 
 pub(crate) fn reader(response: Response) -> impl tokio::io::AsyncBufRead + Unpin + Send {

@@ -7,8 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use futures::StreamExt;
-use reqwest::{Body, Method};
-use slipway_api::wire::{Copied, CopyQuery, KIND_HEADER, MODE_HEADER};
+use reqwest::{Body, Method, RequestBuilder, Response};
+use slipway_api::wire::{CopyQuery, KIND_HEADER, MODE_HEADER};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use crate::client::{self, Call, Client};
@@ -53,8 +53,7 @@ impl Copy {
 }
 
 async fn copy_in(source: &str, id: &str, query: CopyQuery) -> Result<()> {
-    let reading = || Error::io(format!("reading {source}"));
-    let about = std::fs::metadata(source).map_err(reading())?;
+    let about = std::fs::metadata(source).map_err(Error::io(format!("reading {source}")))?;
     let query = CopyQuery {
         name: own_name(source).map(Into::into),
         folder: Some(about.is_dir()),
@@ -62,13 +61,15 @@ async fn copy_in(source: &str, id: &str, query: CopyQuery) -> Result<()> {
         ..query
     };
     let call = Client::connect().await?.request(Method::PUT, &["sandboxes", id, "copy"]).query(&query);
-    if !about.is_dir() {
+    send(call, source, about.is_dir()).await.map(drop)
+}
+
+/// Makes a call whose body is a file, or a folder as a tar.
+pub(crate) async fn send(call: RequestBuilder, source: &str, is_folder: bool) -> Result<Response> {
+    let reading = || Error::io(format!("reading {source}"));
+    if !is_folder {
         let file = tokio::fs::File::open(source).await.map_err(reading())?;
-        return call
-            .body(Body::wrap_stream(ReaderStream::with_capacity(file, CHUNK)))
-            .read::<Copied>()
-            .await
-            .map(drop);
+        return call.body(Body::wrap_stream(ReaderStream::with_capacity(file, CHUNK))).call().await;
     }
     let (packed, sent) = tokio::io::duplex(4 * CHUNK);
     let (folder, packed) = (PathBuf::from(source), SyncIoBridge::new(packed));
@@ -86,10 +87,10 @@ async fn copy_in(source: &str, id: &str, query: CopyQuery) -> Result<()> {
         Some(Err(io::ErrorKind::Interrupted.into()))
     });
     let body = ReaderStream::with_capacity(sent, CHUNK).chain(end.filter_map(std::future::ready));
-    let outcome = call.body(Body::wrap_stream(body)).read::<Copied>().await;
+    let outcome = call.body(Body::wrap_stream(body)).call().await;
     match { failure }.try_recv() {
         Ok(error) => Err(reading()(error)),
-        Err(_) => outcome.map(drop),
+        Err(_) => outcome,
     }
 }
 
@@ -108,7 +109,7 @@ pub(crate) fn target(source: &str, destination: &str) -> PathBuf {
 }
 
 /// Writes a reply that holds a file or a folder, as its headers say, at `target`.
-pub(crate) async fn receive(response: reqwest::Response, target: PathBuf) -> Result<()> {
+pub(crate) async fn receive(response: Response, target: PathBuf) -> Result<()> {
     let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
     let is_folder = header(KIND_HEADER) == Some("folder");
     let mode = header(MODE_HEADER).and_then(|mode| mode.parse().ok()).unwrap_or(0o644);

@@ -10,6 +10,7 @@ mod daemon;
 mod doctor;
 mod error;
 mod exec;
+mod image;
 mod lifecycle;
 mod local;
 mod output;
@@ -67,6 +68,9 @@ enum Verb {
     Delete(lifecycle::Delete),
     /// Wait for a sandbox
     Wait(lifecycle::Wait),
+    /// List, import, pull or remove images
+    #[command(subcommand)]
+    Image(image::Image),
     /// Run the daemon in the foreground
     Serve(serve::Serve),
     /// Look at or stop the daemon
@@ -105,6 +109,7 @@ impl Verb {
             Self::Snapshot(verb) => verb.run().await?,
             Self::Delete(verb) => verb.run().await?,
             Self::Wait(verb) => verb.run().await?,
+            Self::Image(verb) => verb.run().await?,
             Self::Serve(verb) => verb.run().await?,
             Self::Daemon(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,

@@ -75,6 +75,7 @@ impl Control {
         });
         control.admit_operator().await?;
         control.prune_origins().await?;
+        crate::images::clear_imports(&control.config.home.imports())?;
         control.recover().await?;
         tokio::spawn(control.clone().keep_spares());
         tokio::spawn(control.clone().guard_memory());

@@ -18,6 +18,7 @@ pub(crate) type Transaction = sqlx::Transaction<'static, Any>;
 const MIGRATIONS: &[(&str, &str)] = &[
     ("sandboxes", include_str!("../migrations/sandboxes.sql")),
     ("packs", include_str!("../migrations/packs.sql")),
+    ("images", include_str!("../migrations/images.sql")),
 ];
 
 pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {

@@ -63,6 +63,11 @@ impl Home {
         self.0.join("templates")
     }
 
+    /// Archives on their way to becoming images.
+    pub(crate) fn imports(&self) -> PathBuf {
+        self.0.join("imports")
+    }
+
     /// One socket for each VMM.
     pub fn machines(&self) -> PathBuf {
         self.0.join("machines")

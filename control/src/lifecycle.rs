@@ -31,7 +31,7 @@ impl Control {
         let size = new.launch.size.for_new_disk()?;
         let mut sandbox = Sandbox::new(&caller.account, &self.host, image.unwrap_or(DEFAULT_IMAGE), size);
         describe(&mut sandbox, &new)?;
-        self.check_image(&sandbox)?;
+        self.choose_image(&mut sandbox).await?;
         let _admitted = self.admit()?;
         let mut change = self.add(sandbox).await?;
         // When the image is ready, which is nearly always, the start needs no commit but this one.

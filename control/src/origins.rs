@@ -12,9 +12,9 @@ use slipway_images::{BuiltIn, Defaults, Progress, Step};
 use crate::change::Change;
 use crate::guest::{Guest, START_LIMIT};
 use crate::units::format_size;
-use crate::{Control, Error, Result, Sandbox, catalog, describe, ids};
+use crate::{Control, Error, Result, Sandbox, catalog, describe, ids, images};
 
-/// A row of `origins`, with what its image says about commands.
+/// A row of `origins` or of `images`, with what its image says about commands.
 #[derive(Clone)]
 pub(crate) struct Origin {
     name: String,
@@ -30,12 +30,12 @@ pub(crate) struct Origins(Mutex<HashMap<String, Origin>>);
 impl Origin {
     /// Makes this a sandbox's disk, unless its row has been replaced.
     pub(crate) async fn give(&self, change: &mut Change) -> Result<()> {
-        let held = sqlx::query("UPDATE origins SET root = root WHERE name = $1 AND root = $2")
-            .bind(&self.name)
-            .bind(self.root.to_string())
-            .execute(&mut *change.transaction)
-            .await?;
-        if held.rows_affected() == 1 {
+        let hold = match change.own_image.as_ref() == Some(&self.name) {
+            true => "UPDATE images SET root = root WHERE id = $1 AND root = $2",
+            false => "UPDATE origins SET root = root WHERE name = $1 AND root = $2",
+        };
+        let held = sqlx::query(hold).bind(&self.name).bind(self.root.to_string());
+        if held.execute(&mut *change.transaction).await?.rows_affected() == 1 {
             change.root = Some(self.root.grown(change.size.disk_bytes())?);
             change.defaults = Some(self.defaults.clone());
         }
@@ -43,32 +43,18 @@ impl Origin {
     }
 }
 
-fn built_in(name: &str) -> Result<BuiltIn> {
-    BuiltIn::named(name).ok_or_else(|| {
-        let known = BuiltIn::ALL.map(BuiltIn::name).join(", ");
-        Error::invalid("unknown_image", format!("there is no image {name:?}: the images are {known}"))
-    })
-}
-
 fn image_and_size(sandbox: &Sandbox) -> String {
     let size = sandbox.size;
-    format!("{} {}x{}x{}", sandbox.image, size.vcpus, size.memory_mib, size.disk_gib)
+    format!(
+        "{} {}x{}x{}",
+        sandbox.own_image.as_ref().unwrap_or(&sandbox.image),
+        size.vcpus,
+        size.memory_mib,
+        size.disk_gib
+    )
 }
 
 impl Control {
-    /// Refuses what can be refused without building the image.
-    pub(crate) fn check_image(&self, sandbox: &Sandbox) -> Result<()> {
-        let least_gib = match built_in(&sandbox.image)? {
-            BuiltIn::Base => 2,
-            BuiltIn::Minimal => 1,
-        };
-        if sandbox.size.disk_gib < least_gib {
-            let message = format!("the image {} needs a disk of at least {least_gib} GiB", sandbox.image);
-            return Err(Error::invalid("invalid_size", message));
-        }
-        Ok(())
-    }
-
     pub(crate) fn ready_origin(&self, sandbox: &Sandbox) -> Option<Origin> {
         self.origins.0.lock().get(&image_and_size(sandbox)).filter(|origin| self.is_paired(origin)).cloned()
     }
@@ -101,7 +87,10 @@ impl Control {
         if let Some(origin) = self.ready_origin(&sandbox) {
             return Ok(origin);
         }
-        let image = self.adopt_image(built_in(&sandbox.image)?, progress.clone()).await?;
+        let image = match BuiltIn::named(&sandbox.image) {
+            Some(image) => self.adopt_image(image, progress.clone()).await?,
+            None => self.own_image(&sandbox).await?,
+        };
         if image.root.size() > sandbox.size.disk_bytes() {
             let message =
                 format!("the image {} needs a disk of {}", sandbox.image, format_size(image.root.size()));
@@ -122,7 +111,32 @@ impl Control {
                 }
             };
         self.origins.0.lock().insert(wanted, origin.clone());
+        // It may have been removed while it was being prepared.
+        if let Some(id) = &sandbox.own_image
+            && let Err(removed @ Error::Refused { .. }) = self.own_image(&sandbox).await
+        {
+            return self.forget_origins_of(id).await.and(Err(removed));
+        }
         Ok(origin)
+    }
+
+    async fn own_image(&self, sandbox: &Sandbox) -> Result<Origin> {
+        let image = self.find_image(&sandbox.owner, &sandbox.image).await?;
+        let image = image.filter(|image| sandbox.own_image.as_ref() == Some(&image.id));
+        let image = image.ok_or_else(|| images::unknown(&sandbox.image))?;
+        Ok(Origin { name: image.id, root: image.root, defaults: image.defaults, template: None })
+    }
+
+    /// Erases the disks and the templates that were prepared from one of an account's own images.
+    pub(crate) async fn forget_origins_of(&self, image: &str) -> Result<()> {
+        self.origins.0.lock().retain(|wanted, _| !wanted.starts_with(image));
+        let templates: Vec<Option<String>> =
+            sqlx::query_scalar("DELETE FROM origins WHERE name LIKE $1 RETURNING template")
+                .bind(format!("{image} %"))
+                .fetch_all(&self.database)
+                .await?;
+        templates.iter().flatten().for_each(|template| self.templates.remove_named(template));
+        Ok(())
     }
 
     async fn adopt_image(&self, image: BuiltIn, progress: Progress) -> Result<Origin> {
@@ -150,8 +164,8 @@ impl Control {
         let launched = self.machine_for(shape, None, progress.clone()).await?.launched;
         let doing = format!("fitting it to a disk of {}", format_size(disk_bytes));
         progress.report(Step { what: format!("image {}", sandbox.image), doing, percent: 75 });
-        let (volume, link) =
-            self.store.attach(scratch, Domain::PUBLIC, image.root.grown(disk_bytes)?).await?;
+        let domain = if sandbox.own_image.is_some() { sandbox.domain() } else { Domain::PUBLIC };
+        let (volume, link) = self.store.attach(scratch, domain, image.root.grown(disk_bytes)?).await?;
         let guest = Guest { machine: launched.machine.clone() };
         guest.machine.attach_disk(link).await?;
         let user = Some(image.defaults.user.clone());

@@ -117,6 +117,8 @@ pub struct Sandbox {
     pub epoch: u32,
     pub size: Size,
     pub image: String,
+    /// The id of that image, unless it is built in.
+    pub own_image: Option<String>,
     /// Known, like `root`, once the image is built.
     pub defaults: Option<Defaults>,
     pub env: Pairs,
@@ -158,6 +160,7 @@ impl Sandbox {
             epoch: 1,
             size,
             image: image.into(),
+            own_image: None,
             defaults: None,
             env: Pairs::new(),
             no_env: false,

@@ -128,6 +128,10 @@ impl Templates {
         Ok(())
     }
 
+    pub(crate) fn remove_named(&self, name: &str) {
+        self.remove(&Key(name.into()));
+    }
+
     /// Machines that were restored from it keep their mapping.
     pub(crate) fn remove(&self, key: &Key) {
         self.last_used.lock().remove(key);

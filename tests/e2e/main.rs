@@ -5,7 +5,10 @@ mod copying;
 mod daemon;
 mod harness;
 mod identity;
+mod images;
 mod install;
 mod lifecycle;
+#[path = "../../images/tests/images/oci.rs"]
+mod oci;
 mod refusals;
 mod services;

@@ -4,6 +4,7 @@ mod commands;
 mod copy;
 mod daemon;
 mod exec;
+mod images;
 mod lifecycle;
 mod sandboxes;
 mod snapshots;
@@ -20,6 +21,7 @@ pub(crate) fn all() -> Routes {
         .merge(copy::routes())
         .merge(daemon::routes())
         .merge(exec::routes())
+        .merge(images::routes())
         .merge(lifecycle::routes())
         .merge(sandboxes::routes())
         .merge(snapshots::routes())

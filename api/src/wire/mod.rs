@@ -3,11 +3,13 @@
 mod commands;
 mod daemon;
 pub mod exec;
+mod images;
 mod sandboxes;
 mod snapshots;
 
 pub use commands::*;
 pub use daemon::*;
+pub use images::*;
 pub use sandboxes::*;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use snapshots::*;

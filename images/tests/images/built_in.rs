@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use slipway_images::{BuiltIn, Progress};
 
-use crate::fixtures::{Disk, e2fsprogs, images};
+use crate::disk::{Disk, e2fsprogs, images};
 
 #[tokio::test]
 async fn the_initramfs_has_a_static_agent_and_its_modules_in_order() {

@@ -1,7 +1,8 @@
 use slipway_images::Error;
 use tar::EntryType;
 
-use crate::fixtures::{Disk, Image, Tar, digest, gzip};
+use crate::disk::Disk;
+use crate::oci::{Image, Tar, digest, gzip};
 
 #[tokio::test]
 async fn layers_merge_and_deleted_files_stay_deleted() {

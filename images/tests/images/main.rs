@@ -1,6 +1,7 @@
 //! Images as a guest would find them, read back with e2fsprogs.
 
 mod built_in;
-mod fixtures;
+mod disk;
 mod import;
+mod oci;
 mod pull;

@@ -1,7 +1,5 @@
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
-use std::process::{Child, Command, Stdio};
 
 use axum::Router;
 use axum::extract::{Path, RawQuery};
@@ -11,63 +9,8 @@ use axum::routing::get;
 use slipway_images::{Credentials, Error, Progress, Pull};
 use tokio::net::TcpListener;
 
-use crate::fixtures::{Disk, INDEX, Image, MANIFEST, digest, images};
-
-/// The password is `secret`.
-const HTPASSWD: &str = "user:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n";
-
-struct Registry {
-    process: Child,
-    address: String,
-    _folder: tempfile::TempDir,
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        self.process.kill().and_then(|()| self.process.wait()).unwrap();
-    }
-}
-
-impl Registry {
-    fn start() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let config = "{version: 0.1, storage: {filesystem: {rootdirectory: data}}, http: {addr: '127.0.0.1:0'}, \
-            auth: {htpasswd: {realm: test, path: htpasswd}}}";
-        fs::write(folder.path().join("config.yml"), config).unwrap();
-        fs::write(folder.path().join("htpasswd"), HTPASSWD).unwrap();
-        let path = format!(
-            "{}:{}/../target/tools/usr/bin",
-            std::env::var("PATH").unwrap(),
-            env!("CARGO_MANIFEST_DIR")
-        );
-        let mut command = Command::new("docker-registry");
-        command.args(["serve", "config.yml"]).env("PATH", path).current_dir(&folder);
-        let process = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
-        let mut process = process.expect("docker-registry is needed: run scripts/install-prerequisites test");
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let address =
-            log.find_map(|line| Some(line.split_once("listening on ")?.1.split('"').next()?.to_owned()));
-        std::thread::spawn(|| log.count());
-        Self { process, address: address.expect("the registry did not start"), _folder: folder }
-    }
-
-    async fn push(&self, image: &Image) {
-        let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let send = async |request: reqwest::RequestBuilder| {
-            request.basic_auth("user", Some("secret")).send().await.unwrap().error_for_status().unwrap()
-        };
-        let repository = format!("http://{}/v2/team/app", self.address);
-        for blob in image.layers.iter().chain([&image.config]) {
-            let upload = send(client.post(format!("{repository}/blobs/uploads/"))).await;
-            let location = upload.headers()["location"].to_str().unwrap();
-            send(client.put(format!("{location}&digest={}", digest(blob))).body(blob.clone())).await;
-        }
-        for (name, kind, body) in [("single", MANIFEST, &image.manifest), ("latest", INDEX, &image.index)] {
-            let request = client.put(format!("{repository}/manifests/{name}")).header("content-type", kind);
-            send(request.body(body.clone())).await;
-        }
-    }
-}
+use crate::disk::{Disk, images};
+use crate::oci::{Image, Registry, digest};
 
 async fn pull(reference: &str, password: Option<&str>, closed: Option<SocketAddr>) -> Result<(), Error> {
     let pull = Pull {

@@ -1,16 +1,19 @@
-//! Small tars and images, and a look into the disks made of them.
+//! Small tars and images, and a real registry to hold them. The end-to-end tests use these too.
 
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
-use slipway_images::{Defaults, Error, Images, Progress, Settings};
 use tar::{EntryType, Header};
 
-pub(crate) fn images() -> Images {
-    Images::new(slipway_images::default_cache().unwrap(), Settings::default())
+/// A program that `scripts/install-prerequisites` unpacks without installing it.
+pub(crate) fn tool(name: &str) -> PathBuf {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let places = ["target/tools/usr/bin", "target/tools/bin", "../target/tools/usr/bin", "/usr/bin"];
+    let found = places.into_iter().map(|place| package.join(place).join(name)).find(|file| file.exists());
+    found.unwrap_or_else(|| panic!("{name} is needed: run scripts/install-prerequisites test"))
 }
 
 pub(crate) struct Tar(tar::Builder<Vec<u8>>);
@@ -69,8 +72,8 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes)))
 }
 
-pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 
 fn descriptor(kind: &str, bytes: &[u8]) -> Value {
     json!({"mediaType": kind, "digest": digest(bytes), "size": bytes.len()})
@@ -86,7 +89,12 @@ pub(crate) struct Image {
 
 impl Image {
     pub(crate) fn new(architecture: &str) -> Self {
-        let lower = Tar::new()
+        Self::on(Tar::new(), architecture)
+    }
+
+    /// With more files in its first layer.
+    pub(crate) fn on(files: Tar, architecture: &str) -> Self {
+        let lower = files
             .file("a", "a")
             .file("d/old", "old")
             .file("d/sub/old", "old")
@@ -150,80 +158,55 @@ impl Image {
             .file("same/layer.tar", &self.layers[1])
             .link(EntryType::Symlink, "two/layer.tar", "../same/layer.tar")
     }
+}
 
-    pub(crate) fn assert_is(disk: &Disk, defaults: &Defaults) {
-        assert_eq!(disk.list("/"), "d kept lib lost+found srv usr was-folder was-link");
-        assert_eq!((disk.list("/d"), disk.list("/d/sub")), ("new sub".into(), "early".into()));
-        assert_eq!((disk.read("/kept/file"), disk.read("/kept/twin")), ("upper".into(), "lower".into()));
-        assert_eq!(disk.read("/usr/lib/library"), "through the link");
-        assert_eq!(disk.read("/was-folder"), "a file");
-        assert_eq!(disk.list("/srv"), "app");
-        let env = vec![("PATH".into(), "/bin".into()), ("A".into(), "b=c".into())];
-        assert_eq!(*defaults, Defaults { user: "7:8".into(), cwd: "/srv/app".into(), env });
+/// The password is `secret`.
+const HTPASSWD: &str = "user:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n";
+
+pub(crate) struct Registry {
+    process: Child,
+    pub(crate) address: String,
+    _folder: tempfile::TempDir,
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
     }
 }
 
-pub(crate) struct Disk {
-    pub(crate) path: PathBuf,
-    _folder: Option<tempfile::TempDir>,
-}
-
-impl Disk {
-    pub(crate) fn checked(path: &Path) -> Self {
-        let output = e2fsprogs("e2fsck").arg("-fn").arg(path).output().expect("e2fsprogs is needed");
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-        Self { path: path.into(), _folder: None }
-    }
-
-    pub(crate) async fn import(archive: &[u8]) -> Result<(Self, Defaults), Error> {
+impl Registry {
+    pub(crate) fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (source, path) = (folder.path().join("archive"), folder.path().join("disk"));
-        fs::write(&source, archive).unwrap();
-        let result = images().import(&source, &path, Progress::none()).await;
-        assert_eq!(
-            fs::read_dir(&folder).unwrap().count(),
-            1 + usize::from(result.is_ok()),
-            "files were left"
-        );
-        let imported = result?;
-        assert_eq!(fs::metadata(&path).unwrap().len(), imported.bytes);
-        Ok((Self { _folder: Some(folder), ..Self::checked(&path) }, imported.defaults))
+        let config = "{version: 0.1, storage: {filesystem: {rootdirectory: data}}, http: {addr: '127.0.0.1:0'}, \
+            auth: {htpasswd: {realm: test, path: htpasswd}}}";
+        fs::write(folder.path().join("config.yml"), config).unwrap();
+        fs::write(folder.path().join("htpasswd"), HTPASSWD).unwrap();
+        let mut command = Command::new(tool("docker-registry"));
+        command.args(["serve", "config.yml"]).current_dir(&folder);
+        let process = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let mut process = process.expect("starting the registry");
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let address =
+            log.find_map(|line| Some(line.split_once("listening on ")?.1.split('"').next()?.to_owned()));
+        std::thread::spawn(|| log.count());
+        Self { process, address: address.expect("the registry did not start"), _folder: folder }
     }
 
-    pub(crate) fn ask(&self, request: &str) -> String {
-        let output = e2fsprogs("debugfs").args(["-R", request]).arg(&self.path).output().unwrap();
-        String::from_utf8_lossy(&output.stdout).into_owned()
+    pub(crate) async fn push(&self, image: &Image) {
+        let client = reqwest::Client::builder().no_proxy().build().unwrap();
+        let send = async |request: reqwest::RequestBuilder| {
+            request.basic_auth("user", Some("secret")).send().await.unwrap().error_for_status().unwrap()
+        };
+        let repository = format!("http://{}/v2/team/app", self.address);
+        for blob in image.layers.iter().chain([&image.config]) {
+            let upload = send(client.post(format!("{repository}/blobs/uploads/"))).await;
+            let location = upload.headers()["location"].to_str().unwrap();
+            send(client.put(format!("{location}&digest={}", digest(blob))).body(blob.clone())).await;
+        }
+        for (name, kind, body) in [("single", MANIFEST, &image.manifest), ("latest", INDEX, &image.index)] {
+            let request = client.put(format!("{repository}/manifests/{name}")).header("content-type", kind);
+            send(request.body(body.clone())).await;
+        }
     }
-
-    pub(crate) fn read(&self, path: &str) -> String {
-        self.ask(&format!("cat {path}"))
-    }
-
-    /// Each name's inode, mode, user and group, as `INODE/MODE/UID/GID`.
-    fn entries(&self, folder: &str) -> Vec<(String, String)> {
-        let listing = self.ask(&format!("ls -p {folder}"));
-        let fields = listing.lines().map(|line| line.split('/').collect::<Vec<_>>());
-        let fields = fields.filter(|fields| fields.len() > 5 && !["", ".", ".."].contains(&fields[5]));
-        fields.map(|fields| (fields[5].to_owned(), fields[1..5].join("/"))).collect()
-    }
-
-    pub(crate) fn list(&self, folder: &str) -> String {
-        let mut names: Vec<_> = self.entries(folder).into_iter().map(|entry| entry.0).collect();
-        names.sort();
-        names.join(" ")
-    }
-
-    /// The inode, and `MODE/UID/GID`.
-    pub(crate) fn stat(&self, path: &str) -> (String, String) {
-        let (folder, name) = path.rsplit_once('/').unwrap();
-        let entry = self.entries(&format!("{folder}/")).into_iter().find(|entry| entry.0 == name);
-        let (inode, rest) = entry.as_ref().unwrap_or_else(|| panic!("no {path}")).1.split_once('/').unwrap();
-        (inode.into(), rest.into())
-    }
-}
-
-pub(crate) fn e2fsprogs(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap()));
-    command
 }
