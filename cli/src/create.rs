@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use futures::StreamExt;
-use slipway_api::wire::{Goal, OneSandbox, Pairs, Sandbox, SandboxType, StartRequest, Ttl};
+use slipway_api::wire::{Forked, Goal, OneSandbox, Pairs, Sandbox, SandboxType, StartRequest, Ttl};
 use slipway_control::units::{GIB, MIB, parse_duration, parse_size};
 
 use crate::client::{Call, Client};
@@ -169,18 +169,25 @@ impl Many {
     async fn start(&self, path: &[&str], request: StartRequest) -> Result<()> {
         let client = Client::connect().await?;
         let count = self.count.unwrap_or(1);
+        // Live copies come from one instant, so one call makes them all.
+        let mut together = Vec::new();
+        if request.live == Some(true) {
+            let request = StartRequest { count: Some(count), ..request.clone() };
+            together = client.post(path).json(&request).read::<Forked>().await?.sandboxes;
+        }
         let one = async |number: u32| {
-            let name = request
-                .name
-                .as_ref()
-                .map(|name| if count > 1 { format!("{name}-{number}") } else { name.clone() });
-            let id = client
-                .post(path)
-                .json(&StartRequest { name, ..request.clone() })
-                .read::<OneSandbox>()
-                .await?
-                .sandbox
-                .id;
+            let id = match together.get(number as usize - 1) {
+                Some(sandbox) => sandbox.id.clone(),
+                None => {
+                    client
+                        .post(path)
+                        .json(&request.one_of(number, count))
+                        .read::<OneSandbox>()
+                        .await?
+                        .sandbox
+                        .id
+                }
+            };
             let outcome = ready(&client, &id).await;
             // It never ran a command, and nobody has its id.
             if outcome.as_ref().is_err_and(|error| error.code() == Some("sandbox_not_ready")) {
@@ -241,6 +248,9 @@ pub(crate) struct Fork {
     /// Copy this snapshot of it, and not its disk as it is now
     #[arg(long, value_name = "SNAPSHOT")]
     at: Option<String>,
+    /// Copy its memory too, so that its processes carry on in each copy
+    #[arg(long, conflicts_with = "at")]
+    live: bool,
     #[command(flatten)]
     fresh: Fresh,
     #[command(flatten)]
@@ -250,7 +260,10 @@ pub(crate) struct Fork {
 impl Fork {
     pub(crate) async fn run(self) -> Result<()> {
         self.many
-            .start(&["sandboxes", &self.id, "fork"], StartRequest { at: self.at, ..self.fresh.request()? })
+            .start(
+                &["sandboxes", &self.id, "fork"],
+                StartRequest { at: self.at, live: self.live.then_some(true), ..self.fresh.request()? },
+            )
             .await
     }
 }

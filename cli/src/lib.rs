@@ -54,7 +54,9 @@ enum Verb {
     Extend(lifecycle::Extend),
     /// Save a sandbox's disk and end its machine
     Stop(lifecycle::Stop),
-    /// Start a stopped or lost sandbox again
+    /// Stop a sandbox with its memory saved, so that its processes carry on at the next resume
+    Pause(lifecycle::Pause),
+    /// Start a stopped, paused or lost sandbox again
     Resume(create::Resume),
     /// Start a new sandbox from a copy of another's disk
     Fork(create::Fork),
@@ -103,6 +105,7 @@ impl Verb {
             Self::Info(verb) => verb.run().await?,
             Self::Extend(verb) => verb.run().await?,
             Self::Stop(verb) => verb.run().await?,
+            Self::Pause(verb) => verb.run().await?,
             Self::Resume(verb) => verb.run().await?,
             Self::Fork(verb) => verb.run().await?,
             Self::Rollback(verb) => verb.run().await?,

@@ -1,9 +1,9 @@
-//! `stop`, `delete`, `extend` and `wait`.
+//! `stop`, `pause`, `delete`, `extend` and `wait`.
 
 use futures::StreamExt;
 use reqwest::Method;
 use slipway_api::wire::{
-    CONFIRM_HEADER, Deletion, Goal, OneDeletion, OneSandbox, State, StopRequest, UpdateRequest,
+    CONFIRM_HEADER, Deletion, Goal, OneDeletion, OneSandbox, Sandbox, State, StopRequest, UpdateRequest,
 };
 
 use crate::client::{Call, Client};
@@ -28,17 +28,42 @@ pub(crate) struct Stop {
 
 impl Stop {
     pub(crate) async fn run(self) -> Result<()> {
-        let client = Client::connect().await?;
         let request = StopRequest { force: Some(self.force), shutdown: Some(self.shutdown) };
-        let mut sandbox =
-            client.post(&["sandboxes", &self.id, "stop"]).json(&request).read::<OneSandbox>().await?.sandbox;
-        if sandbox.state != State::Archived {
-            let call = client.get(&["sandboxes", &sandbox.id, "wait"]).query(&[("for", Goal::Stopped)]);
-            sandbox = call.query(&[("stop", sandbox.stop.map(|stop| stop.id))]).follow().await?;
-            sandbox.stop.iter().filter_map(|stop| stop.error.as_deref()).for_each(output::notice);
+        self.format.print(&put_away(&self.id, "stop", &request).await?, |_| String::new())
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Pause {
+    id: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Pause {
+    pub(crate) async fn run(self) -> Result<()> {
+        let sandbox = put_away(&self.id, "pause", &serde_json::json!({})).await?;
+        if sandbox.state == State::Archived && !sandbox.memory_saved {
+            return Err(Error::Daemon(format!(
+                "{} has stopped with its disk saved, but not its memory",
+                sandbox.id
+            )));
         }
         self.format.print(&sandbox, |_| String::new())
     }
+}
+
+/// Returns once the disk is safely stored.
+async fn put_away(id: &str, verb: &str, request: &impl serde::Serialize) -> Result<Sandbox> {
+    let client = Client::connect().await?;
+    let sandbox = client.post(&["sandboxes", id, verb]).json(request).read::<OneSandbox>().await?.sandbox;
+    if sandbox.state == State::Archived {
+        return Ok(sandbox);
+    }
+    let call = client.get(&["sandboxes", &sandbox.id, "wait"]).query(&[("for", Goal::Stopped)]);
+    let sandbox: Sandbox = call.query(&[("stop", sandbox.stop.map(|stop| stop.id))]).follow().await?;
+    sandbox.stop.iter().filter_map(|stop| stop.error.as_deref()).for_each(output::notice);
+    Ok(sandbox)
 }
 
 #[derive(clap::Args)]

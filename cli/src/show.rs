@@ -41,7 +41,7 @@ fn row(sandbox: &Sandbox) -> [String; 7] {
     [
         sandbox.id.clone(),
         if sandbox.name == sandbox.id { String::new() } else { sandbox.name.clone() },
-        sandbox.state.label().into(),
+        state(sandbox),
         sandbox.image.clone(),
         size(sandbox),
         relative(sandbox.created_at),
@@ -54,6 +54,11 @@ fn next(sandbox: &Sandbox) -> Option<String> {
     let expires =
         sandbox.data_expires_at.map(|at| format!("expires {} ({})", at.strftime("%Y-%m-%d"), relative(at)));
     stops.or(expires).or(sandbox.data_expired_at.map(|at| format!("expired {}", at.strftime("%Y-%m-%d"))))
+}
+
+fn state(sandbox: &Sandbox) -> String {
+    if sandbox.state == State::Archived && sandbox.memory_saved { "paused" } else { sandbox.state.label() }
+        .into()
 }
 
 fn size(sandbox: &Sandbox) -> String {
@@ -87,7 +92,7 @@ fn describe(sandbox: &Sandbox) -> String {
     let facts = [
         ("id", Some(sandbox.id.clone())),
         ("name", Some(sandbox.name.clone()).filter(|name| *name != sandbox.id)),
-        ("state", Some(sandbox.state.label().into())),
+        ("state", Some(state(sandbox))),
         ("error", sandbox.error.clone()),
         ("image", Some(sandbox.image.clone())),
         ("forked from", sandbox.forked_from.clone()),

@@ -24,6 +24,7 @@ CREATE TABLE sandboxes (
     host TEXT,
     epoch BIGINT NOT NULL,
     root TEXT,
+    memory_root TEXT,
     created_at BIGINT NOT NULL,
     stopped_at BIGINT,
     due_at BIGINT,

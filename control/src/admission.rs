@@ -75,6 +75,9 @@ impl Control {
         let (available, reserve) = (self.memory.available()?, self.memory_reserve());
         let needed = START_COST * (self.starts.0.borrow().0 + 1);
         if available < reserve.saturating_add(needed) {
+            if self.memories.clear() {
+                return self.has_room();
+            }
             let [available, needed, reserve] = [available, needed, reserve].map(format_size);
             return refuse(format!(
                 "the host has too little memory: {available} is available, and starting needs {needed} beyond the \
@@ -103,6 +106,9 @@ impl Control {
             return Ok(available - floor);
         }
         self.spares.clear().await;
+        if self.memories.clear() {
+            return Ok(0);
+        }
         let slots = self.slots.all();
         let leaving =
             |slot: &Slot| slot.read(|held| matches!(held.record.state, State::Archiving | State::Archived));

@@ -99,18 +99,24 @@ impl Change {
         self.sandbox.updated_at = now();
         self.sandbox.due_at = self.control.retention().due(&self.sandbox);
         let sandbox = &self.sandbox;
-        sqlx::query(
-            "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, stopped_at = $7, record = $8, \
-             due_at = $9, expired_at = $10 WHERE id = $1",
-).bind(&sandbox.id).bind(&sandbox.name)
-        .bind(sandbox.state.name())
-        .bind(sandbox.host.as_deref())
-        .bind(i64::from(sandbox.epoch))
-        .bind(sandbox.root.map(|root| root.to_string()))
-        .bind(sandbox.stopped_at.map(|at| at.as_millisecond()))
-        .bind(serde_json::to_string(sandbox)?).bind(sandbox.due_at.map(|at| at.as_millisecond())).bind(sandbox.data_expired_at.map(|at| at.as_millisecond()))
-        .execute(&mut *self.transaction)
-        .await?;
+        let update = sqlx::query(
+            "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, \
+             memory_root = $7, stopped_at = $8, due_at = $9, expired_at = $10, record = $11 WHERE id = $1",
+        );
+        update
+            .bind(&sandbox.id)
+            .bind(&sandbox.name)
+            .bind(sandbox.state.name())
+            .bind(sandbox.host.as_deref())
+            .bind(i64::from(sandbox.epoch))
+            .bind(sandbox.root.map(|root| root.to_string()))
+            .bind(sandbox.memory_root().map(|root| root.to_string()))
+            .bind(sandbox.stopped_at.map(|at| at.as_millisecond()))
+            .bind(sandbox.due_at.map(|at| at.as_millisecond()))
+            .bind(sandbox.data_expired_at.map(|at| at.as_millisecond()))
+            .bind(serde_json::to_string(sandbox)?)
+            .execute(&mut *self.transaction)
+            .await?;
         if sandbox.labels != self.stored_labels {
             sqlx::query("DELETE FROM labels WHERE sandbox = $1")
                 .bind(&sandbox.id)

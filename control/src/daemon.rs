@@ -61,6 +61,7 @@ impl Control {
             network: Network::new(Default::default(), outside),
             memory: HostMemory::find()?,
             templates: Templates::open_folder(home.templates())?,
+            memories: Default::default(),
             origins: Default::default(),
             spares: Spares::new(config.settings.spares),
             starts: Default::default(),

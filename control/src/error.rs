@@ -42,6 +42,8 @@ pub enum Error {
     Silent { task: &'static str, seconds: u64 },
     #[error("the machine ended: {0}")]
     Ended(slipway_vmm::Exit),
+    #[error("using saved memory")]
+    Memory(#[source] io::Error),
     #[error("connecting the guest's network")]
     Network(#[source] io::Error),
     #[error(transparent)]

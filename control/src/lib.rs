@@ -19,9 +19,11 @@ pub mod home;
 pub mod ids;
 mod images;
 mod lifecycle;
+mod live;
 mod lookup;
 mod machines;
 mod memory;
+mod memory_image;
 mod origins;
 mod rehearsal;
 mod request;
@@ -30,6 +32,7 @@ mod rollback;
 mod runner;
 mod sandbox;
 mod save;
+mod saved_memory;
 mod size;
 mod slot;
 mod snapshots;
@@ -70,6 +73,7 @@ pub struct Control {
     launcher: Option<slipway_vmm::Launcher>,
     network: slipway_net::Network,
     memory: HostMemory,
+    memories: saved_memory::Memories,
     templates: templates::Templates,
     origins: origins::Origins,
     spares: spares::Spares,

@@ -144,7 +144,7 @@ impl Control {
     }
 }
 
-fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
+pub(crate) fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
     if let Some(name) = &new.name {
         check_name(name)?;
         sandbox.name = name.clone();
@@ -154,7 +154,7 @@ fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
     sandbox.configure(&new.launch)
 }
 
-async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<Sandbox> {
+pub(crate) async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<Sandbox> {
     if new.unique_name {
         let holder: Option<String> = sqlx::query_scalar(
             "SELECT id FROM sandboxes WHERE owner = $1 AND name = $2 AND state <> 'deleted' LIMIT 1",

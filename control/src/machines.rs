@@ -9,6 +9,7 @@ use slipway_images::{Kernel, Progress, Step};
 use slipway_vmm::{Launcher, Machine, Shape};
 
 use crate::guest::{Guest, START_LIMIT};
+use crate::memory_image::{Base, MemoryImage};
 use crate::templates::Key;
 use crate::{Control, Error, Refusal, Result, describe, home, ids};
 
@@ -21,6 +22,9 @@ pub(crate) struct Launched {
     socket: PathBuf,
     /// Its console, until a sandbox claims it.
     unclaimed: Option<PathBuf>,
+    pub(crate) base: Option<Base>,
+    /// Lets other copies share the image that it maps.
+    pub(crate) image: Option<Arc<MemoryImage>>,
 }
 
 impl Launched {
@@ -60,7 +64,7 @@ impl Drop for Launched {
 
 pub(crate) struct Found {
     pub(crate) launched: Launched,
-    /// `spare`, `restore` or `boot`.
+    /// `spare`, `restore`, `boot` or `memory`.
     pub(crate) source: &'static str,
     /// It has the disk mounted already.
     pub(crate) warm: bool,
@@ -134,9 +138,11 @@ impl Control {
 
     /// A template that does not load is removed, to be made again.
     pub(crate) async fn restore(&self, key: &Key) -> Option<Launched> {
-        let launched = self.launch().await.inspect_err(|error| tracing::warn!("{}", describe(error))).ok()?;
+        let mut launched =
+            self.launch().await.inspect_err(|error| tracing::warn!("{}", describe(error))).ok()?;
         let restore = async {
             let (state, memory) = self.templates.open(key)?;
+            launched.base = memory.try_clone().ok().map(|memory| Base { memory: memory.into(), root: None });
             let pages = self.templates.working_set(key);
             let restored = launched.machine.restore(state, memory);
             drop(pages.map(|pages| launched.machine.prefault(pages)));
@@ -150,7 +156,7 @@ impl Control {
         Some(launched)
     }
 
-    async fn launch(&self) -> Result<Launched> {
+    pub(crate) async fn launch(&self) -> Result<Launched> {
         let name = ids::hex::<8>(UNCLAIMED);
         let (socket, console) = (self.config.home.machines().join(&name), self.console_of(&name));
         // Removes the files if this is cancelled or fails. The VMM then ends with its connection.
@@ -159,14 +165,14 @@ impl Control {
         let log = File::create(&console).map_err(Error::file("creating", &console))?;
         let machine = self.launcher()?.launch(&socket, log).await?;
         guards.into_iter().for_each(|mut guard| guard.disable_cleanup(true));
-        Ok(Launched { machine, socket, unclaimed: Some(console) })
+        Ok(Launched { machine, socket, unclaimed: Some(console), base: None, image: None })
     }
 
     /// The machine behind a socket that an earlier daemon left. The socket of a dead one is removed.
     pub(crate) async fn reconnect_machine(&self, name: &str) -> Option<Launched> {
         let socket = self.config.home.machines().join(name);
         match Machine::reconnect(&socket).await {
-            Ok(machine) => Some(Launched { machine, socket, unclaimed: None }),
+            Ok(machine) => Some(Launched { machine, socket, unclaimed: None, base: None, image: None }),
             Err(error) => {
                 tracing::debug!("no machine behind {name}: {}", describe(&error));
                 let _ = std::fs::remove_file(socket);

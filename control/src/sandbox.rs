@@ -10,6 +10,7 @@ use slipway_images::Defaults;
 
 use crate::database::now;
 use crate::request::{DEFAULT_TTL_SECONDS, Launch, Pairs, StopRequest, Ttl, check_env};
+use crate::saved_memory::SavedMemory;
 use crate::{Error, Result, Size, ids};
 
 /// How many stops are remembered, for those who ask how one ended.
@@ -82,6 +83,8 @@ pub struct Stop {
     pub error: Option<String>,
     pub forced: bool,
     pub shutdown: bool,
+    /// It is a pause.
+    pub memory: bool,
     /// Who or what asked for it.
     pub reason: String,
 }
@@ -95,7 +98,7 @@ pub struct Phase {
 
 #[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct StartReport {
-    /// Where the machine came from: `spare`, `restore` or `boot`.
+    /// Where the machine came from: `spare`, `restore`, `boot`, saved `memory`, or `kept` from a stop that was called off.
     pub machine: String,
     /// Whether it had this disk mounted already.
     pub warm: bool,
@@ -126,6 +129,7 @@ pub struct Sandbox {
     pub forked_from: Option<String>,
     /// The disk as it was last saved, or else as it was given.
     pub root: Option<Root>,
+    pub(crate) memory: Option<SavedMemory>,
     /// The newest snapshot, and how many there have been.
     pub snapshot: Option<String>,
     pub generation: u32,
@@ -166,6 +170,7 @@ impl Sandbox {
             no_env: false,
             forked_from: None,
             root: None,
+            memory: None,
             snapshot: None,
             generation: 0,
             saved_at: None,
@@ -221,6 +226,7 @@ impl Sandbox {
 
     pub(crate) fn lose_disk(&mut self) {
         (self.root, self.snapshot, self.saved_at) = (None, None, None);
+        self.memory = None;
         self.data_expired_at = Some(now());
     }
 
@@ -245,6 +251,7 @@ impl Sandbox {
 
     /// Takes a request's variables and auto-stop, and starts the clock.
     pub(crate) fn configure(&mut self, launch: &Launch) -> Result<()> {
+        self.refuse_secrets_in_memory(launch.no_env)?;
         if launch.no_env {
             self.no_env = true;
             self.env.clear();
@@ -276,6 +283,7 @@ impl Sandbox {
         if self.state.is_starting() {
             self.state = State::Ready;
             self.last_start = Some(report);
+            self.memory.iter_mut().for_each(|saved| saved.used = true);
         }
     }
 
@@ -309,16 +317,36 @@ impl Sandbox {
                 error: None,
                 forced: false,
                 shutdown: request.shutdown,
+                memory: false,
                 reason: reason.into(),
             });
         }
         if let Some(stop) = self.stop_mut() {
             stop.status = StopStatus::Pending;
             stop.forced |= request.force;
+            stop.memory = false;
+        } else {
+            self.memory = None;
         }
         // No host holds anything that the last save lacks.
         if self.host.is_none() {
             self.end_stop(None);
+        }
+    }
+
+    pub(crate) fn request_pause(&mut self) {
+        if self.state.is_active() {
+            self.request_stop(StopRequest::default(), "paused");
+            self.stop_mut().into_iter().for_each(|stop| stop.memory = true);
+        }
+    }
+
+    /// As [`stopped`](Self::stopped), keeping the memory if the stop still wants it.
+    pub(crate) fn paused(&mut self, stop_id: &str, memory: SavedMemory) {
+        let wanted = self.stop().is_some_and(|stop| stop.id == stop_id && stop.memory);
+        self.stopped(stop_id, None);
+        if wanted {
+            self.memory = Some(memory);
         }
     }
 
@@ -343,6 +371,7 @@ impl Sandbox {
         stop.status = StopStatus::Completed;
         (stop.last_attempt_at, stop.ended_at, stop.error) = (now, now, lacking);
         self.state = State::Archived;
+        self.memory = None;
         self.error = None;
         self.save_error = None;
         self.stopped_at = now;

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use slipway_blockstore::{SaveOptions, Stall, Volume};
-use tokio::time::Instant;
+use slipway_blockstore::{Frozen, SaveOptions, Stall, Ticket, Volume};
 
 use crate::database::now;
 use crate::slot::Slot;
-use crate::{Control, Error, Result, Sandbox, Snapshot, State, catalog, describe};
+use crate::{Control, Error, Guest, Result, Sandbox, Snapshot, State, catalog, describe};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reason {
@@ -48,6 +47,20 @@ impl Reason {
     }
 }
 
+/// A disk as it was at one moment, not yet stored.
+pub(crate) struct Instant {
+    frozen: Frozen,
+    epoch: u32,
+    asked_at: Timestamp,
+}
+
+impl Instant {
+    pub(crate) async fn of(volume: &Volume, epoch: u32) -> Result<Self> {
+        let asked_at = now();
+        Ok(Self { frozen: volume.freeze().await?, epoch, asked_at })
+    }
+}
+
 /// How much of a sandbox's disk would survive the loss of its host.
 pub struct Safety {
     /// Every write that reached the disk before this is in the bucket.
@@ -77,10 +90,8 @@ impl Control {
         let (id, volume, guest) =
             slot.read(|held| (held.record.id.clone(), held.volume.clone(), held.guest.clone()));
         let Some((volume, epoch)) = volume else { return Ok(()) };
-        if let Some(guest) = guest
-            && let Err(error) = guest.ask("sync", reason.patience(), |agent| agent.sync()).await
-        {
-            tracing::warn!(sandbox = id, "saving without a sync: {}", describe(&error));
+        if let Some(guest) = guest {
+            self.sync(&id, &guest, reason).await;
         }
         match self.store_volume(&id, &volume, epoch, reason, |_| {}).await {
             // A stop that ended meanwhile has saved all of it.
@@ -93,6 +104,14 @@ impl Control {
         }
     }
 
+    /// False if the guest did not sync in time.
+    pub(crate) async fn sync(&self, id: &str, guest: &Guest, reason: Reason) -> bool {
+        let synced = guest.ask("sync", reason.patience(), |agent| agent.sync()).await;
+        synced
+            .inspect_err(|error| tracing::warn!(sandbox = id, "saving without a sync: {}", describe(error)))
+            .is_ok()
+    }
+
     /// Stores a volume and commits it as the sandbox's disk, together with whatever `also` changes.
     pub(crate) async fn store_volume(
         self: &Arc<Self>,
@@ -102,8 +121,19 @@ impl Control {
         reason: Reason,
         also: impl FnOnce(&mut Sandbox),
     ) -> Result<()> {
-        let asked_at = now();
-        let saved = volume.save(reason.options()).await?;
+        self.store_instant(id, Instant::of(volume, epoch).await?, reason, None, also).await
+    }
+
+    /// `memory` is the ticket of a root that `also` puts in the record.
+    pub(crate) async fn store_instant(
+        self: &Arc<Self>,
+        id: &str,
+        Instant { frozen, epoch, asked_at }: Instant,
+        reason: Reason,
+        memory: Option<&Ticket>,
+        also: impl FnOnce(&mut Sandbox),
+    ) -> Result<()> {
+        let saved = frozen.store(reason.options()).await?;
         let mut change = self.edit(id).await?;
         let ended = matches!(change.state, State::Archived | State::Deleted);
         if ended || change.epoch != epoch || change.host.as_ref() != Some(&self.host) {
@@ -116,6 +146,9 @@ impl Control {
                 Snapshot { created_at: asked_at, stored_bytes: saved.figures().stored_bytes, ..snapshot };
             self.add_snapshot(&mut change.transaction, &snapshot).await?;
         }
+        if let Some(ticket) = memory {
+            catalog::commit(&mut change.transaction, ticket).await?;
+        }
         change.root = Some(saved.root());
         change.saved_at = Some(asked_at);
         change.save_error = None;
@@ -127,18 +160,18 @@ impl Control {
     /// Saves a disk each minute in which it changed, and sooner if much is unsaved. An idle disk has no timer.
     pub(crate) async fn keep_saving(self: Arc<Self>, slot: Slot, volume: Volume) {
         let every = self.config.settings.save_every;
-        let mut due = Instant::now() + every;
+        let mut due = tokio::time::Instant::now() + every;
         let mut status = volume.status();
         loop {
             volume.changed().await;
             let _ = tokio::time::timeout_at(due, status.wait_for(|status| status.wants_save)).await;
             // A stop makes a save of its own, and a machine that is starting has nothing to lose yet.
             slot.until_record(|record| record.state == State::Ready).await;
-            due = Instant::now() + every;
+            due = tokio::time::Instant::now() + every;
             if let Err(error) = self.save(&slot, Reason::Minute).await {
                 self.note_failed_save(&slot.record().id, &error).await;
                 tokio::time::sleep(every.min(Duration::from_secs(5))).await;
-                due = Instant::now();
+                due = tokio::time::Instant::now();
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use slipway_vmm::{MAX_MEMORY_MIB, MAX_VCPUS, MIN_MEMORY_MIB, Shape};
 
-use crate::units::GIB;
+use crate::units::{GIB, MIB};
 use crate::{Error, Result};
 
 const DISK_GIB: RangeInclusive<u32> = 1..=251;
@@ -59,6 +59,10 @@ impl Size {
 
     pub fn disk_bytes(self) -> u64 {
         u64::from(self.disk_gib) * GIB
+    }
+
+    pub(crate) fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) * MIB
     }
 
     pub(crate) fn shape(self) -> Shape {

@@ -10,6 +10,7 @@ use slipway_images::Step;
 use tokio::sync::watch;
 
 use crate::guest::Guest;
+use crate::memory_image::Base;
 use crate::runner::Runner;
 use crate::{Control, Sandbox};
 
@@ -21,6 +22,8 @@ pub(crate) struct Held {
     pub(crate) volume: Option<(Volume, u32)>,
     /// There while commands work.
     pub(crate) guest: Option<Guest>,
+    /// What the guest's memory was restored from, if this daemon did that.
+    pub(crate) base: Option<Base>,
     /// What a first start is building.
     pub(crate) building: Option<Step>,
     /// The host has let go, and nothing here changes again.
@@ -28,7 +31,7 @@ pub(crate) struct Held {
 }
 
 #[derive(Clone)]
-pub(crate) struct Slot(watch::Sender<Held>);
+pub(crate) struct Slot(watch::Sender<Held>, Arc<tokio::sync::Mutex<()>>);
 
 impl Slot {
     pub(crate) fn record(&self) -> Sandbox {
@@ -41,6 +44,11 @@ impl Slot {
 
     pub(crate) fn set(&self, change: impl FnOnce(&mut Held)) {
         self.0.send_modify(change);
+    }
+
+    /// Held by whoever pauses the guest, so that nobody else lets it run meanwhile.
+    pub(crate) async fn hold_still(&self) -> tokio::sync::OwnedMutexGuard<()> {
+        self.1.clone().lock_owned().await
     }
 
     /// Waits until `ready` gives something.
@@ -79,8 +87,15 @@ impl Slots {
     }
 
     fn open(&self, record: &Sandbox) -> Slot {
-        let held = Held { record: record.clone(), volume: None, guest: None, building: None, closed: false };
-        let slot = Slot(watch::Sender::new(held));
+        let held = Held {
+            record: record.clone(),
+            volume: None,
+            guest: None,
+            base: None,
+            building: None,
+            closed: false,
+        };
+        let slot = Slot(watch::Sender::new(held), Arc::default());
         self.0.lock().insert(record.id.clone(), slot.clone());
         slot
     }
@@ -93,6 +108,7 @@ impl Control {
 
     /// Passes on a record that was just committed. The caller holds its lock.
     pub(crate) fn follow(self: &Arc<Self>, record: &Sandbox) {
+        self.memories.follow(record);
         let here = record.host.as_ref() == Some(&self.host);
         match self.slot(&record.id) {
             Some(slot) => slot.set(|held| held.record = record.clone()),

@@ -8,6 +8,7 @@ mod identity;
 mod images;
 mod install;
 mod lifecycle;
+mod memory;
 #[path = "../../images/tests/images/oci.rs"]
 mod oci;
 mod refusals;

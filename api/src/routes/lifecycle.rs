@@ -14,6 +14,8 @@ use crate::extract::{Api, Body, Path, Query, Who, confirmed};
 use crate::reply::{Reply, lines, reply};
 use crate::wire::*;
 
+const MAX_COUNT: u32 = 1000;
+
 type Accepted<T> = Result<(StatusCode, Reply<T>)>;
 
 pub(super) fn routes() -> Routes {
@@ -22,6 +24,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(fork))
         .routes(routes!(resume))
         .routes(routes!(stop))
+        .routes(routes!(pause))
         .routes(routes!(get_stop))
         .routes(routes!(delete))
         .routes(routes!(get_deletion))
@@ -62,6 +65,17 @@ impl StartRequest {
         })
     }
 
+    fn copies(&self) -> Result<Vec<NewSandbox>> {
+        let count = self.count.unwrap_or(1);
+        if !(1..=MAX_COUNT).contains(&count) {
+            return Err(ApiError::invalid(
+                "invalid_count",
+                format!("count is 1 to {MAX_COUNT}, not {count}"),
+            ));
+        }
+        (1..=count).map(|number| self.one_of(number, count).new_sandbox()).collect()
+    }
+
     fn new_sandbox(&self) -> Result<NewSandbox> {
         Ok(NewSandbox {
             launch: self.launch()?,
@@ -76,7 +90,7 @@ impl StartRequest {
 /// Starts a new sandbox from an image.
 #[utoipa::path(post, path = "/sandboxes", request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
 async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
-    refuse(&[("at", request.at.is_some())], "can be set only on a fork")?;
+    refuse(&[("at", request.at.is_some()), ("live", request.live.is_some())], "can be set only on a fork")?;
     let sandbox = control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?;
     let created =
         Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox: sandbox.into() };
@@ -85,16 +99,28 @@ async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) ->
 
 /// Starts a new sandbox from a copy of this one's disk as it is now.
 #[utoipa::path(post, path = "/sandboxes/{sandboxId}/fork", params(("sandboxId" = String, Path)),
-    request_body = StartRequest, responses((status = 202, body = Success<Action>)))]
+    request_body = StartRequest, responses((status = 202, body = Success<Forked>)))]
 async fn fork(
     control: Api,
     caller: Who,
     Path(id): Path<String>,
     Body(request): Body<StartRequest>,
-) -> Accepted<Action> {
+) -> Accepted<Forked> {
     refuse(&[("image", request.image.is_some())], "cannot be set on a fork")?;
-    let sandbox = control.fork(&caller, &id, request.new_sandbox()?).await?;
-    Ok((StatusCode::ACCEPTED, reply("sandbox.forking", sandbox.into())))
+    let copies = match request.live {
+        Some(true) => control.fork_live(&caller, &id, request.copies()?).await?,
+        _ => vec![control.fork(&caller, &id, request.new_sandbox()?).await?],
+    };
+    let forked =
+        Forked { action: copies[0].clone().into(), sandboxes: copies.into_iter().map(Into::into).collect() };
+    Ok((StatusCode::ACCEPTED, reply("sandbox.forking", forked)))
+}
+
+/// Saves the memory with the disk, and ends the machine. A resume carries on with the processes alive.
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/pause", params(("sandboxId" = String, Path)),
+    responses((status = 202, body = Success<Action>)))]
+async fn pause(control: Api, caller: Who, Path(id): Path<String>) -> Accepted<Action> {
+    Ok((StatusCode::ACCEPTED, reply("sandbox.pausing", control.pause(&caller, &id).await?.into())))
 }
 
 /// Starts a stopped or lost sandbox again, or calls off its stop.
@@ -110,6 +136,7 @@ async fn resume(
         ("image", request.image.is_some()),
         ("name", request.name.is_some()),
         ("at", request.at.is_some()),
+        ("live", request.live.is_some()),
         ("labels", request.labels.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;

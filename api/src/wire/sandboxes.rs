@@ -31,6 +31,8 @@ pub struct Sandbox {
     pub labels: Pairs,
     pub desktop_available: bool,
     pub snapshot_available: bool,
+    /// Its next start carries on with its processes alive.
+    pub memory_saved: bool,
     /// The instant that the last save holds.
     pub snapshot_completed_at: Option<Timestamp>,
     /// Every write that reached the disk before this is safely stored. For an idle sandbox it is the present.
@@ -55,6 +57,7 @@ pub struct Sandbox {
 impl From<slipway_control::Sandbox> for Sandbox {
     fn from(mut sandbox: slipway_control::Sandbox) -> Self {
         Self {
+            memory_saved: sandbox.saved_memory().is_some(),
             id: sandbox.id,
             name: sandbox.name,
             state: sandbox.state,
@@ -135,10 +138,21 @@ pub struct StartRequest {
     pub monitoring: Option<bool>,
     /// For fork: the id of one of the source's snapshots, in place of its disk as it is now.
     pub at: Option<String>,
+    /// For fork: copies the memory too, `count` times from one instant. Names then get -1, -2 and so on.
+    pub live: Option<bool>,
     /// For create.
     pub image: Option<String>,
     pub snapshots: Option<bool>,
     pub count: Option<u32>,
+}
+
+impl StartRequest {
+    /// The request for one of several sandboxes. Its name, if it has one, gets the number.
+    pub fn one_of(&self, number: u32, count: u32) -> Self {
+        let name =
+            self.name.as_ref().map(|name| if count > 1 { format!("{name}-{number}") } else { name.clone() });
+        Self { name, count: None, ..self.clone() }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -192,6 +206,14 @@ impl From<slipway_control::Sandbox> for Action {
     fn from(sandbox: slipway_control::Sandbox) -> Self {
         Self { id: sandbox.id.clone(), status: sandbox.state, sandbox: sandbox.into() }
     }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Forked {
+    /// The first copy.
+    #[serde(flatten)]
+    pub action: Action,
+    pub sandboxes: Vec<Sandbox>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -39,6 +39,8 @@ pub(super) enum Group {
     Burst,
     /// Stop and fork with 10 MiB unsaved
     Stop,
+    /// Pause, resume from it, and a live fork
+    Pause,
     /// The default machine size
     Size,
     /// The base image, to its first command and to its services
@@ -138,6 +140,7 @@ impl Work {
                 Group::Exec => self.exec().await,
                 Group::Burst => self.burst().await,
                 Group::Stop => self.stop().await,
+                Group::Pause => self.pause().await,
                 Group::Size => self.size().await,
                 Group::Base => self.base().await,
                 Group::Disk => self.disk().await,
@@ -346,6 +349,39 @@ impl Work {
                     .and(vm.end_cleanly().await)
                     .map_err(peer_failed)?;
             }
+        }
+        Ok(())
+    }
+
+    async fn pause(&self) -> Result<()> {
+        const LIGHT_WORK: &str = "ls -lR /usr/bin > listing";
+        let shape = Shape { memory_mib: self.plan.shape.memory_mib.max(1024), ..self.plan.shape };
+        let small = self.greet(self.ours.ready(&self.minimal).await?).await?;
+        for () in self.rounds(false) {
+            self.ours.put_away(&small, "pause").await?;
+            self.start(Row::ResumePaused, true, self.resumed(&small)).await?;
+            self.peer_restore().await?;
+        }
+        let id = self.greet(self.ours.ready(&Ours::request("minimal", shape)).await?).await?;
+        self.ours.spares(true).await?;
+        self.time(Row::FirstPause, self.ours.put_away(&id, "pause")).await;
+        for () in self.rounds(true) {
+            self.ours.run(&self.resumed(&id).await?, LIGHT_WORK).await?;
+            self.make(Row::ForkLive, true, &["sandboxes", &id, "fork"], &json!({"live": true})).await?;
+            self.ours.run(&id, LIGHT_WORK).await?;
+            self.time(Row::PauseAgain, self.ours.put_away(&id, "pause")).await;
+            let Some(peer) = &self.peer else { continue };
+            let vm = peer.boot(shape, "Sync", true).await?;
+            // The copy shares its source's disk, so neither may have anything left to write.
+            vm.run(&format!("{LIGHT_WORK}; sync")).await.map_err(peer_failed)?;
+            let copy = async {
+                let snapshot = async { peer.firecracker.snapshot(&vm, "live").await.map_err(peer_failed) };
+                self.time(Row::PeerLargeSnapshot, snapshot).await;
+                greet(peer.firecracker.restore("live").await.map_err(peer_failed)?).await
+            };
+            end(self.time(Row::PeerCopy, copy).await).await?;
+            let cleared = peer.firecracker.remove_snapshot("live").and(vm.resume().await);
+            cleared.and(vm.end_cleanly().await).map_err(peer_failed)?;
         }
         Ok(())
     }

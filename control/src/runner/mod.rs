@@ -37,6 +37,8 @@ pub(crate) struct Runner {
     saver: Option<AbortOnDropHandle<()>>,
     /// Its services have been shut down, so the machine cannot go back to work.
     spent: bool,
+    /// Why this start cannot use the saved memory.
+    lost_memory: Option<String>,
 }
 
 impl Runner {
@@ -52,6 +54,7 @@ impl Runner {
             gateway: None,
             saver: None,
             spent: false,
+            lost_memory: None,
         }
     }
 

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
+use slipway_blockstore::ErrorKind;
 use slipway_guest_agent::protocol::{Environment, Identity, Network, Ready, Start};
 use slipway_images::Progress;
 use slipway_net::Addresses;
 
 use super::Runner;
 use crate::guest::{Guest, START_LIMIT};
+use crate::machines::Found;
 use crate::{Error, Phase, Result, Sandbox, StartReport, describe, ids};
 
 /// Times the phases of a start.
@@ -54,9 +56,15 @@ impl Runner {
         };
         self.slot.set(|held| held.building = None);
         match outcome {
-            Some(Ok((guest, report))) => {
+            Some(Ok(None)) => self.end_machine().await,
+            Some(Ok(Some((guest, mut report)))) => {
+                let lost = self.lost_memory.take();
+                report.warnings.extend(
+                    lost.map(|why| format!("it started from its disk alone, without its processes: {why}")),
+                );
+                let base = self.machine.as_ref().and_then(|launched| launched.base.clone());
                 // Commands need not wait for the commit: a daemon that dies before it repeats the start.
-                self.slot.set(|held| held.guest = Some(guest));
+                self.slot.set(|held| (held.guest, held.base) = (Some(guest), base));
                 self.control.apply(&self.id, |sandbox| sandbox.became_ready(report)).await.map(drop)
             }
             Some(Err(error)) => self.fail(format!("it could not start: {}", describe(&error))).await,
@@ -66,7 +74,8 @@ impl Runner {
         }
     }
 
-    async fn bring_up(&mut self, mut record: Sandbox) -> Result<(Guest, StartReport)> {
+    /// `None` if the saved memory turned out to be of no use, and the start is to begin again without it.
+    async fn bring_up(&mut self, mut record: Sandbox) -> Result<Option<(Guest, StartReport)>> {
         let mut watch = Stopwatch { lap: Instant::now(), phases: Vec::new() };
         let slot = self.slot.clone();
         let progress = Progress::new(move |step| slot.set(|held| held.building = Some(step)));
@@ -79,6 +88,10 @@ impl Runner {
                 root
             }
         };
+        let memory = record.saved_memory().filter(|_| self.lost_memory.is_none());
+        if record.saved_memory().is_none() && record.memory.as_ref().is_some_and(|saved| !saved.used) {
+            self.lost_memory = Some("its memory was saved at another size".into());
+        }
         let (guest, source, warm, plugged) = match self.guest() {
             // A stop was called off, or the daemon died in the middle of this start.
             Some(guest) => {
@@ -89,7 +102,17 @@ impl Runner {
                 let (volume, disk) = self.link_disk(&record, root).await?;
                 watch.lap("overlay");
                 let untouched = (!volume.status().borrow().changed).then(|| volume.base());
-                let found = self.control.machine_for(record.size.shape(), untouched, progress).await?;
+                let found = match memory {
+                    None => self.control.machine_for(record.size.shape(), untouched, progress).await?,
+                    Some(_) if untouched.is_none() => {
+                        return self.without_memory("its disk has changed since".into());
+                    }
+                    Some(saved) => match self.control.wake(saved).await {
+                        Ok(launched) => Found { launched, source: "memory", warm: false },
+                        Err(error) if may_pass(&error) => return Err(error),
+                        Err(error) => return self.without_memory(describe(&error)),
+                    },
+                };
                 let machine = self.machine.insert(found.launched).machine.clone();
                 let plugged = self.plug(&machine, disk).boxed();
                 watch.lap("machine");
@@ -101,17 +124,46 @@ impl Runner {
             let launched = self.machine.as_mut().expect("it was found or kept above");
             launched.claim(&self.incarnation, &self.control.console_of(&self.id))
         };
-        let (ready, (), ()) = tokio::try_join!(
-            biased;
-            guest.ask("start", START_LIMIT, |agent| agent.start(start)),
-            plugged,
-            claim,
-        )?;
+        let begin = async {
+            match memory {
+                None => guest.ask("start", START_LIMIT, |agent| agent.start(start)).await,
+                Some(_) => carry_on(&guest, start).await,
+            }
+        };
+        let ready = match tokio::try_join!(biased; begin, plugged, claim) {
+            Err(error @ Error::Agent(_)) if memory.is_some() => return self.without_memory(describe(&error)),
+            outcome => outcome?.0,
+        };
         watch.lap_with(&ready);
         let warnings =
             ready.warnings.into_iter().take(16).map(|text| text.chars().take(500).collect()).collect();
-        Ok((guest, StartReport { machine: source.into(), warm, phases: watch.phases, warnings }))
+        Ok(Some((guest, StartReport { machine: source.into(), warm, phases: watch.phases, warnings })))
     }
+
+    fn without_memory<T>(&mut self, why: String) -> Result<Option<T>> {
+        self.lost_memory = Some(why);
+        Ok(None)
+    }
+}
+
+/// Whether a later resume could load the memory that this one could not.
+fn may_pass(error: &Error) -> bool {
+    match error {
+        Error::Store(error) => {
+            !matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Refused | ErrorKind::Invalid)
+        }
+        Error::Memory(_) | Error::Machine(_) => false,
+        _ => true,
+    }
+}
+
+/// Makes a guest whose processes are alive into this sandbox, at this time.
+async fn carry_on(guest: &Guest, Start { identity, environment, .. }: Start) -> Result<Ready> {
+    let ((), warnings) = tokio::try_join!(
+        guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity)),
+        guest.ask("wake", START_LIMIT, |agent| agent.set_environment(environment)),
+    )?;
+    Ok(Ready { has_init: false, phases: Vec::new(), warnings })
 }
 
 pub(crate) fn start_of(record: &Sandbox) -> Start {

@@ -10,7 +10,8 @@ use slipway_vmm::Exit;
 
 use super::Runner;
 use crate::guest::Guest;
-use crate::save::Reason;
+use crate::memory_image::Capture;
+use crate::save::{Instant, Reason};
 use crate::{Error, Result, Sandbox, Stop, describe};
 
 /// For commands and services to end by themselves.
@@ -24,7 +25,7 @@ impl Runner {
     pub(super) async fn stop(&mut self, record: &Sandbox) -> Result<()> {
         let Some(stop) = record.stop() else { return Ok(()) };
         let slot = self.slot.clone();
-        let same = |now: &Stop| now.id == stop.id && now.forced == stop.forced;
+        let same = |now: &Stop| now.id == stop.id && (now.forced, now.memory) == (stop.forced, stop.memory);
         let outcome = tokio::select! {
             biased;
             outcome = self.save_last(record, stop) => outcome,
@@ -55,10 +56,15 @@ impl Runner {
     }
 
     async fn save_last(&mut self, record: &Sandbox, stop: &Stop) -> Result<()> {
+        let _still = self.slot.hold_still().await;
         self.slot.set(|held| held.guest = None);
         let Some(volume) = self.open_disk(record).await? else {
             return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
         };
+        let alive = self.guest().filter(|guest| guest.machine.exited().now_or_never().is_none());
+        if let Some(guest) = alive.filter(|_| stop.memory) {
+            return self.save_with_memory(record, stop, &guest, &volume).await;
+        }
         // The file system stays frozen for as long as this is kept.
         let quiet = match self.guest() {
             Some(guest) => self.quieten(&guest, &volume, stop).await,
@@ -70,6 +76,30 @@ impl Runner {
             .map(|error| format!("writes that the guest had not flushed are lost: {}", describe(error)));
         let stopped = |sandbox: &mut Sandbox| sandbox.stopped(&stop.id, lacking);
         self.control.store_volume(&self.id, &volume, self.epoch, Reason::Stop, stopped).await
+    }
+
+    async fn save_with_memory(
+        &self,
+        record: &Sandbox,
+        stop: &Stop,
+        guest: &Guest,
+        volume: &Volume,
+    ) -> Result<()> {
+        let control = &self.control;
+        drop(guest.machine.resume());
+        // For the day when the memory cannot be loaded, and the disk has to stand alone.
+        control.sync(&self.id, guest, Reason::Stop).await;
+        let capture = Capture::take(&guest.machine, self.slot.read(|held| held.base.clone())).await?;
+        let captured = capture.complete(record.size.memory_bytes()).await?;
+        let stored = captured.store(&control.store, record.domain(), record.memory_root()).await?;
+        let id = control.memories.add(&captured.image);
+        let paused = |sandbox: &mut Sandbox| {
+            let disk = sandbox.root.expect("the save has just set it");
+            sandbox.paused(&stop.id, sandbox.memory_with(&id, Some(stored.root), disk));
+            control.keep_image(&sandbox.id, captured.image.clone());
+        };
+        let instant = Instant::of(volume, self.epoch).await?;
+        control.store_instant(&self.id, instant, Reason::Stop, Some(&stored.ticket), paused).await
     }
 
     /// Gets all that the guest has written onto the disk, and keeps it from writing more.
