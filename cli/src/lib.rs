@@ -7,6 +7,7 @@ mod client;
 mod copy;
 mod create;
 mod daemon;
+mod disk;
 mod doctor;
 mod error;
 mod exec;
@@ -17,6 +18,7 @@ mod output;
 mod serve;
 mod show;
 mod snapshot;
+mod store;
 mod terminal;
 
 use std::process::ExitCode;
@@ -73,6 +75,12 @@ enum Verb {
     /// List, import, pull or remove images
     #[command(subcommand)]
     Image(image::Image),
+    /// Use disks without a machine: import, export, fork, and serve over NBD
+    #[command(subcommand)]
+    Disk(disk::Disk),
+    /// Look after the block store
+    #[command(subcommand)]
+    Store(store::Store),
     /// Run the daemon in the foreground
     Serve(serve::Serve),
     /// Look at or stop the daemon
@@ -113,6 +121,8 @@ impl Verb {
             Self::Delete(verb) => verb.run().await?,
             Self::Wait(verb) => verb.run().await?,
             Self::Image(verb) => verb.run().await?,
+            Self::Disk(verb) => verb.run().await?,
+            Self::Store(verb) => verb.run().await?,
             Self::Serve(verb) => verb.run().await?,
             Self::Daemon(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,

@@ -53,6 +53,18 @@ pub struct Settings {
     /// The size of the emulated host. The default is half this machine's memory.
     #[serde(deserialize_with = "units::size")]
     pub emulated_memory: Option<u64>,
+    /// The bound on the cache of blocks. The default is 32 GiB.
+    #[serde(deserialize_with = "units::size")]
+    pub cache_size: Option<u64>,
+    /// A disk is saved early at half of this unsaved, and its writes wait at all of it. The default is 16 GiB.
+    #[serde(deserialize_with = "units::size")]
+    pub unsaved_limit: Option<u64>,
+    /// Set aside on the host's disk, for a save or a collection that finds it full. The default is 128 MiB.
+    #[serde(deserialize_with = "units::size")]
+    pub disk_reserve: Option<u64>,
+    /// How long after a delete, or the end of a snapshot's life, its blocks are collected.
+    #[serde(deserialize_with = "units::duration")]
+    pub collect_after: Duration,
 }
 
 impl Default for Settings {
@@ -65,6 +77,10 @@ impl Default for Settings {
             spares: 2,
             memory_reserve: None,
             emulated_memory: None,
+            cache_size: None,
+            unsaved_limit: None,
+            disk_reserve: None,
+            collect_after: Duration::from_secs(300),
         }
     }
 }
@@ -146,6 +162,11 @@ fn settings(file: &Path) -> Result<Settings> {
         toml::from_str(&text).map_err(|error| refuse(error.to_string().trim_end().into()))?;
     if settings.save_every < Duration::from_secs(1) {
         return Err(refuse("save_every must be at least 1s".into()));
+    }
+    for (name, size) in [("cache_size", settings.cache_size), ("unsaved_limit", settings.unsaved_limit)] {
+        if size.is_some_and(|size| size < units::MIB) {
+            return Err(refuse(format!("{name} must be at least 1M")));
+        }
     }
     Ok(settings)
 }

@@ -46,6 +46,9 @@ impl Control {
         let bucket = Bucket::open(&config.bucket, variables_starting("AWS_"), false)?;
         let mut store = slipway_blockstore::Config::new(home.store(), bucket);
         store.key_file = config.key_file.clone();
+        store.cache_bytes = config.settings.cache_size.unwrap_or(store.cache_bytes);
+        store.unsaved_bytes = config.settings.unsaved_limit.unwrap_or(store.unsaved_bytes);
+        store.reserve_bytes = config.settings.disk_reserve.unwrap_or(store.reserve_bytes);
         let outside = Outside {
             device: slipway_emulated_host::uplink(),
             host_addresses: slipway_emulated_host::host_addresses,
@@ -67,6 +70,8 @@ impl Control {
             starts: Default::default(),
             slots: Default::default(),
             locks: Default::default(),
+            disks: Default::default(),
+            upkeep: Default::default(),
             alarm: Default::default(),
             headroom,
             tokens: Default::default(),
@@ -78,6 +83,8 @@ impl Control {
         control.prune_origins().await?;
         crate::images::clear_imports(&control.config.home.imports())?;
         control.recover().await?;
+        control.recover_disks().await?;
+        tokio::spawn(control.clone().keep_collecting());
         tokio::spawn(control.clone().keep_spares());
         tokio::spawn(control.clone().guard_memory());
         tokio::spawn(control.clone().keep_retention());
@@ -152,6 +159,7 @@ impl Control {
     pub async fn stop_all(self: &Arc<Self>) -> Result<()> {
         self.closing.store(true, Ordering::SeqCst);
         self.spares.clear().await;
+        self.stop_all_disks().await.inspect_err(|_| self.closing.store(false, Ordering::SeqCst))?;
         while let slots = self.slots.all()
             && !slots.is_empty()
         {
@@ -187,6 +195,9 @@ impl Control {
     pub async fn close(&self) {
         self.closing.store(true, Ordering::SeqCst);
         self.spares.clear().await;
+        if let Err(error) = self.stop_all_disks().await {
+            tracing::error!("{}", describe(&error));
+        }
         self.store.close().await;
         self.database.close().await;
     }

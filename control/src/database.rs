@@ -19,6 +19,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("sandboxes", include_str!("../migrations/sandboxes.sql")),
     ("packs", include_str!("../migrations/packs.sql")),
     ("images", include_str!("../migrations/images.sql")),
+    ("disks", include_str!("../migrations/disks.sql")),
 ];
 
 pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {

@@ -44,6 +44,8 @@ pub enum Error {
     Ended(slipway_vmm::Exit),
     #[error("using saved memory")]
     Memory(#[source] io::Error),
+    #[error("starting an NBD server")]
+    Serving(#[source] io::Error),
     #[error("connecting the guest's network")]
     Network(#[source] io::Error),
     #[error(transparent)]

@@ -200,6 +200,7 @@ impl Control {
         let row = row.bind(&caller.account).bind(name).fetch_optional(&self.database).await?;
         let image = from_row(row.ok_or_else(|| Error::not_found("image", name))?)?;
         self.forget_origins_of(&image.id).await?;
+        self.upkeep.expect(crate::upkeep::Garbage::Erased);
         Ok(image)
     }
 }

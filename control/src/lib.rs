@@ -12,6 +12,7 @@ mod change;
 mod config;
 mod daemon;
 mod database;
+mod disks;
 mod error;
 mod guest;
 mod headroom;
@@ -29,6 +30,7 @@ mod rehearsal;
 mod request;
 mod retention;
 mod rollback;
+mod roots;
 mod runner;
 mod sandbox;
 mod save;
@@ -39,12 +41,14 @@ mod snapshots;
 mod spares;
 mod templates;
 pub mod units;
+mod upkeep;
 mod wait;
 
 pub use accounts::{Caller, NewToken};
 pub use browse::{Listed, SnapshotFile};
 pub use config::{Config, Hypervisor, Settings};
 pub use daemon::Status;
+pub use disks::{Disk, Import, Serving, Session};
 pub use error::{Error, Refusal, Result, describe};
 pub use guest::Guest;
 pub use home::Home;
@@ -54,11 +58,13 @@ pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
 pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
 pub use rollback::RolledBack;
+pub use roots::Holder;
 pub use sandbox::{Phase, Sandbox, StartReport, State, Stop, StopStatus};
 pub use save::Safety;
 pub use size::{SandboxType, Size, SizeRequest};
 pub use slipway_images::{BuiltIn, Credentials, Progress, Step};
 pub use snapshots::Snapshot;
+pub use upkeep::Checkup;
 pub use wait::Goal;
 
 /// One daemon's state. Its methods are in the module of their subject.
@@ -80,6 +86,8 @@ pub struct Control {
     starts: admission::Starts,
     slots: slot::Slots,
     locks: change::Locks,
+    disks: disks::Disks,
+    upkeep: upkeep::Upkeep,
     alarm: retention::Alarm,
     headroom: headroom::Headroom,
     tokens: accounts::KnownTokens,

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::database::{Transaction, now, timestamp};
 use crate::save::Reason;
+use crate::upkeep::Garbage;
 use crate::{Control, Error, Result, Sandbox, Snapshot, State, StopRequest, describe, home, units};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -196,11 +197,14 @@ impl Control {
         for tier in Tier::ALL {
             let keep = self.retention().of(tier);
             let Some(milliseconds) = keep.milliseconds() else { continue };
-            sqlx::query("DELETE FROM snapshots WHERE tier = $1 AND superseded_at <= $2")
+            let dropped = sqlx::query("DELETE FROM snapshots WHERE tier = $1 AND superseded_at <= $2")
                 .bind(tier.name())
                 .bind(now().as_millisecond() - milliseconds)
                 .execute(&self.database)
                 .await?;
+            if dropped.rows_affected() > 0 {
+                self.upkeep.expect(Garbage::Aged);
+            }
             let oldest = sqlx::query_scalar("SELECT MIN(superseded_at) FROM snapshots WHERE tier = $1");
             let oldest: Option<i64> = oldest.bind(tier.name()).fetch_one(&self.database).await?;
             self.alarm.no_later_than(oldest.and_then(|at| keep.until(timestamp(at))));
@@ -257,6 +261,7 @@ impl Control {
                     .await?;
                 change.lose_disk();
                 home::remove_if_present(&self.console_of(id))?;
+                return change.commit().await.map(|_| self.upkeep.expect(Garbage::Erased));
             }
         }
         change.commit().await.map(drop)

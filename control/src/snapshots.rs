@@ -224,6 +224,7 @@ impl Control {
             deletions.push(deletion);
         }
         change.commit().await?;
+        self.upkeep.expect(crate::upkeep::Garbage::Erased);
         Ok(deletions)
     }
 

@@ -3,13 +3,16 @@
 mod commands;
 mod copying;
 mod daemon;
+mod disks;
 mod harness;
 mod identity;
 mod images;
 mod install;
 mod lifecycle;
 mod memory;
+mod nbd;
 #[path = "../../images/tests/images/oci.rs"]
 mod oci;
 mod refusals;
 mod services;
+mod space;

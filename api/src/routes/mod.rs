@@ -3,11 +3,14 @@
 mod commands;
 mod copy;
 mod daemon;
+mod disk_images;
+mod disks;
 mod exec;
 mod images;
 mod lifecycle;
 mod sandboxes;
 mod snapshots;
+mod store;
 
 use utoipa_axum::router::OpenApiRouter;
 
@@ -20,9 +23,12 @@ pub(crate) fn all() -> Routes {
         .merge(commands::routes())
         .merge(copy::routes())
         .merge(daemon::routes())
+        .merge(disk_images::routes())
+        .merge(disks::routes())
         .merge(exec::routes())
         .merge(images::routes())
         .merge(lifecycle::routes())
         .merge(sandboxes::routes())
+        .merge(store::routes())
         .merge(snapshots::routes())
 }

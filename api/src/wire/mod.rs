@@ -2,6 +2,7 @@
 
 mod commands;
 mod daemon;
+mod disks;
 pub mod exec;
 mod images;
 mod sandboxes;
@@ -9,6 +10,7 @@ mod snapshots;
 
 pub use commands::*;
 pub use daemon::*;
+pub use disks::*;
 pub use images::*;
 pub use sandboxes::*;
 use serde::{Deserialize, Deserializer, Serialize};

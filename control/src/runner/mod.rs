@@ -236,6 +236,7 @@ impl Runner {
             .execute(&mut *transaction)
             .await?;
         transaction.commit().await?;
+        self.control.upkeep.expect(crate::upkeep::Garbage::Erased);
         self.control.slots.close(&self.id);
         Ok(())
     }
