@@ -19,10 +19,16 @@ use crate::protocol::{Failure, FailureKind, PREAMBLE, Request, VERSION};
 
 const BUFFER: usize = HEADER + MAX_DATA;
 
-#[derive(Default)]
 pub(super) struct Buffers {
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
+}
+
+impl Buffers {
+    /// Only the first page of each is touched.
+    pub(super) fn new() -> Self {
+        Self { incoming: Vec::with_capacity(BUFFER), outgoing: Vec::with_capacity(BUFFER) }
+    }
 }
 
 pub(super) struct Channel<'a> {

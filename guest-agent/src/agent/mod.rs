@@ -37,7 +37,7 @@ pub fn main() -> ExitCode {
 /// Serves commands, files and ports of this machine on `listener`, from background threads, for as long as
 /// the process lives. Whatever would change the machine itself is refused, and no cgroups are used.
 pub fn serve(listener: UnixListener, environment: Environment) -> std::io::Result<()> {
-    let server = server::Server::new(listener.into(), commands::Commands::new(None), None);
+    let server = server::Server::new(listener.into(), commands::Commands::new(None), None)?;
     server.commands.set_environment(environment);
     server.add_worker()
 }

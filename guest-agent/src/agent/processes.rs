@@ -27,14 +27,14 @@ pub(super) fn list() -> Result<Processes> {
     Ok(Processes { total, processes })
 }
 
-/// `None` for a kernel thread, or a process that has just gone. Fields are numbered as in proc_pid_stat(5).
+/// `None` for a kernel thread, or a process that has ended. Fields are numbered as in proc_pid_stat(5).
 fn read(pid: u32) -> Option<Process> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
     let fields: Vec<_> = rest.split(' ').collect();
     let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    (field(9)? & KERNEL_THREAD == 0).then_some(Process {
+    (field(9)? & KERNEL_THREAD == 0 && fields[0] != "Z").then_some(Process {
         pid,
         parent: field(4)?.try_into().ok()?,
         user: String::new(),

@@ -1,12 +1,14 @@
 //! Accepts streams and hands each request to its owner.
 //!
-//! Idle workers wait in `accept` themselves, so a request wakes one thread and passes through no other.
+//! Idle workers wait on one epoll, so a request wakes one thread and passes through no other. It is the
+//! thread that was busy last, whose pages are at hand; a vsock `accept` would wake them all.
 
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::SocketFlags;
 
 use super::channel::{Buffers, Channel};
@@ -19,8 +21,11 @@ use crate::protocol::Request;
 /// How many workers stay when there is nothing to do. They are what answers when no thread can be made.
 pub(super) const IDLE_WORKERS: usize = 4;
 
+const ONE_CONNECTION: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
+
 pub(super) struct Server {
     listener: OwnedFd,
+    epoll: OwnedFd,
     idle: AtomicUsize,
     pub(super) commands: Commands,
     /// `None` outside a guest.
@@ -28,8 +33,14 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn new(listener: OwnedFd, commands: Commands, machine: Option<Machine>) -> &'static Self {
-        Box::leak(Box::new(Self { listener, idle: AtomicUsize::new(0), commands, machine }))
+    pub(super) fn new(
+        listener: OwnedFd,
+        commands: Commands,
+        machine: Option<Machine>,
+    ) -> std::io::Result<&'static Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &listener, EventData::new_u64(0), ONE_CONNECTION)?;
+        Ok(Box::leak(Box::new(Self { listener, epoll, idle: AtomicUsize::new(0), commands, machine })))
     }
 
     pub(super) fn add_worker(&'static self) -> std::io::Result<()> {
@@ -38,10 +49,19 @@ impl Server {
         worker.map(drop).inspect_err(|_| _ = self.idle.fetch_sub(1, SeqCst))
     }
 
+    fn accept(&self) -> rustix::io::Result<OwnedFd> {
+        let mut event = [std::mem::MaybeUninit::uninit()];
+        rustix::io::retry_on_intr(|| epoll::wait(&self.epoll, &mut event, None).map(drop))?;
+        let socket = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC);
+        epoll::modify(&self.epoll, &self.listener, EventData::new_u64(0), ONE_CONNECTION)?;
+        socket
+    }
+
     fn work(&'static self) {
-        let mut buffers = Buffers::default();
+        let mut buffers = Buffers::new();
+        touch_stack();
         loop {
-            let Ok(socket) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC) else {
+            let Ok(socket) = self.accept() else {
                 // Out of memory or descriptors; nothing announces their return.
                 std::thread::sleep(Duration::from_millis(20));
                 continue;
@@ -124,4 +144,10 @@ impl Server {
         }?;
         Ok(None)
     }
+}
+
+/// Takes a worker's page faults before a template is saved, and not in every sandbox restored from it.
+#[inline(never)]
+fn touch_stack() {
+    std::hint::black_box(&mut [0u8; 16 << 10]);
 }

@@ -165,6 +165,17 @@ pub(super) fn tune_allocator() {
     }
 }
 
+/// Maps all of the program's code and constants, which a forked process would fault in piece by piece.
+pub(super) fn map_own_program() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static _edata: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const _edata);
+    // SAFETY: the linker defines both addresses, and this advice changes no contents.
+    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_POPULATE_READ) };
+}
+
 /// Signals that no longer act on this thread, or on those that it starts later, but are read from here.
 pub(super) struct Signals(pub(super) OwnedFd);
 

@@ -126,7 +126,10 @@ impl Cgroups {
         for cgroup in older.into_iter().flatten().chain([cgroup]) {
             if Arc::strong_count(&cgroup) > 1 || !cgroup.is_empty() {
                 lock(&self.lingering).push_back(cgroup);
-            } else if cgroup.killed.load(Relaxed) || lock(&self.spare).len() >= SPARE {
+            } else if cgroup.killed.load(Relaxed)
+                || self.parent.killed.load(Relaxed)
+                || lock(&self.spare).len() >= SPARE
+            {
                 let _ = fs::remove_dir(&cgroup.path);
             } else {
                 lock(&self.spare).push(cgroup);
@@ -134,10 +137,9 @@ impl Cgroups {
         }
     }
 
-    /// Kills every command, and retires every cgroup that the kill has touched.
+    /// Kills every command, after which no cgroup is used twice.
     pub(in crate::agent) fn kill_all(&self) {
         self.parent.kill();
-        lock(&self.lingering).iter().for_each(|cgroup| cgroup.killed.store(true, Relaxed));
         for cgroup in lock(&self.spare).drain(..) {
             let _ = fs::remove_dir(&cgroup.path);
         }

@@ -8,7 +8,7 @@ mod orphans;
 mod supervisor;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Instant, SystemTime};
 
 pub(super) use cgroup::{Cgroup, Cgroups};
@@ -42,6 +42,8 @@ struct Table {
     /// The detached commands that have ended, oldest first.
     ended: VecDeque<(u64, Arc<Job>)>,
     last_id: u64,
+    /// Dropped when a command ends.
+    next_end: Option<mpsc::Sender<()>>,
 }
 
 /// A command that has started, and now needs a thread to see it through.
@@ -99,6 +101,13 @@ impl Commands {
     pub(super) fn run_quietly(&self, mut command: Command) -> Result<Exit> {
         command.user.get_or_insert_with(|| "root".into());
         Ok(self.see_through(self.start(command, &Environment::default())?, Sink::Nowhere))
+    }
+
+    /// A channel that closes when a command next ends.
+    pub(super) fn watch_next_end(&self) -> mpsc::Receiver<()> {
+        let (sender, receiver) = mpsc::channel();
+        lock(&self.table).next_end = Some(sender);
+        receiver
     }
 
     pub(super) fn status(&self, id: u64) -> Result<Status> {
@@ -164,6 +173,7 @@ impl Commands {
             drop(job);
         }
         self.give_back(cgroup);
+        lock(&self.table).next_end = None;
         exit
     }
 

@@ -86,6 +86,7 @@ fn set_up_system() -> Result {
     for folder in [INITRAMFS, secrets::FOLDER] {
         fs::create_dir_all(folder).context(format_args!("making {folder}"))?;
     }
+    fs::set_permissions("/", Permissions::from_mode(0o755)).context("closing the initramfs to users")?;
     rustix::mount::mount_bind("/", INITRAMFS).context("keeping the initramfs in sight")?;
     services::write_overrides()
 }
@@ -127,6 +128,7 @@ fn stand_in_for_init(mut orders: PipeReader) -> Result {
 
 fn run_agent(first_process: FirstProcess) -> Result {
     sys::tune_allocator();
+    sys::map_own_program();
     let signals = power::take_over_signals()?;
     rustix::thread::set_name(c"slipway-agent").context("naming the agent")?;
     rustix::process::setsid().context("leaving PID 1's session")?;
@@ -136,8 +138,9 @@ fn run_agent(first_process: FirstProcess) -> Result {
     let commands = Commands::new(Some(make_cgroups()?));
     let machine = Machine::new(first_process)?;
     let buttons = power::listen()?;
-    let server =
-        Server::new(sys::listen_on_vsock(PORT).context("listening on vsock")?, commands, Some(machine));
+    let server = sys::listen_on_vsock(PORT)
+        .and_then(|listener| Server::new(listener, commands, Some(machine)))
+        .context("listening on vsock")?;
     for _ in 0..IDLE_WORKERS {
         server.add_worker().context("starting a thread")?;
     }

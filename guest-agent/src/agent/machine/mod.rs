@@ -13,7 +13,7 @@ mod services;
 
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags};
@@ -41,6 +41,10 @@ const INITRAMFS: &str = "/run/slipway/boot";
 const CGROUP: &str = "/sys/fs/cgroup/slipway";
 /// How long killed processes are waited for. One that is stuck in the kernel may never go.
 const KILL_TIME: Duration = Duration::from_secs(2);
+const LONGEST_HEAD_START: Duration = Duration::from_secs(1);
+/// The shells and the small programs that first commands most often are. Their pages are shared by every
+/// sandbox of the template, and each that is missing is a read from the disk.
+const REHEARSAL: &str = "sh -c :; env true; env echo; cat </dev/null; ls; uname";
 const MAX_WARNINGS: usize = 8;
 
 pub(super) struct Machine {
@@ -63,6 +67,8 @@ struct State {
     /// Present from the mount of an image with an init until that init is started.
     startup: Option<Startup>,
     started_at: Option<SystemTime>,
+    /// The init waits for the first command to end, but not past this time.
+    head_start: Option<(mpsc::Receiver<()>, Instant)>,
     is_finished: bool,
 }
 
@@ -131,11 +137,8 @@ impl Machine {
         // These only cache what a start reads, and give its files their blocks. An image may have no shell.
         let _ = identity::write_files("sandbox", None, None);
         let _ = identity::drop_foreign_host_keys("");
-        let _ = commands.run_quietly(Command {
-            user,
-            timeout: Some(Duration::from_secs(60)),
-            ..Command::shell("uname")
-        });
+        let (env, timeout) = (vec![("LANG".into(), "C.UTF-8".into())], Some(Duration::from_secs(60)));
+        let _ = commands.run_quietly(Command { user, env, timeout, ..Command::shell(REHEARSAL) });
         // A freeze empties the journal. Thawing now spares each start a synchronous write, and with nothing
         // running, nothing more is written.
         self.disk.freeze().map(drop)
@@ -184,6 +187,13 @@ impl Machine {
         }
         stopwatch.lap(Phase::Environment);
         state.started_at.get_or_insert(identity.now);
+        if state.startup.is_some() {
+            // Measured in these two phases, the time suits both hardware and an emulator.
+            let pace =
+                stopwatch.phases.iter().filter(|(phase, _)| [Phase::Kernel, Phase::Identity].contains(phase));
+            let time = (pace.map(|(_, time)| time).sum::<Duration>() * 20).min(LONGEST_HEAD_START);
+            state.head_start = Some((commands.watch_next_end(), Instant::now() + time));
+        }
         Ok(Ready { has_init: self.has_init(), phases: stopwatch.phases, warnings: warnings(results) })
     }
 
@@ -224,9 +234,13 @@ impl Machine {
         if std::mem::replace(&mut state.is_finished, true) {
             return;
         }
-        let (startup, started_at) = (state.startup.take(), state.started_at);
+        let (startup, started_at, head_start) =
+            (state.startup.take(), state.started_at, state.head_start.take());
         log(write_exports(commands));
         drop(state);
+        if let Some((first_end, deadline)) = head_start {
+            let _ = first_end.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
         if let Some(startup) = startup {
             // A file's time comes from a clock that lags by up to a tick.
             services::remove_stale_locks(

@@ -46,6 +46,9 @@ pub(super) fn write_given_files(sandbox: &str, user: &User, given: &[File]) -> V
 pub(super) fn replace(user: &User, secrets: &[File]) -> Vec<Result> {
     let paths: Vec<_> = secrets.iter().map(|secret| Path::new(&user.home).join(&secret.path)).collect();
     let listed = fs::read_to_string(LINKS).unwrap_or_default();
+    if listed.is_empty() && secrets.is_empty() {
+        return Vec::new();
+    }
     for old in
         listed.split_terminator('\0').map(Path::new).filter(|old| !paths.iter().any(|path| path == old))
     {
