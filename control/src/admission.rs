@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::memory::private_bytes;
 use crate::slot::Slot;
 use crate::units::{GIB, MIB, format_size};
-use crate::{Control, Error, Refusal, Result, State, StopRequest, describe};
+use crate::{Control, Error, Refusal, Result, Sandbox, State, StopRequest, describe};
 
 /// What a start that is under way is about to touch.
 const START_COST: u64 = 64 * MIB;
@@ -119,12 +119,15 @@ impl Control {
         let running = |slot: &Slot| {
             slot.read(|held| {
                 let guest = held.guest.as_ref().filter(|_| held.record.state == State::Ready)?;
-                Some((private_bytes(guest.machine.pid()), held.record.id.clone()))
+                Some((private_bytes(guest.machine.pid()), held.record.id.clone(), guest.machine.clone()))
             })
         };
-        if let Some((bytes, id)) = slots.iter().filter_map(running).max() {
+        if let Some((bytes, id, machine)) = slots.iter().filter_map(running).max_by_key(|found| found.0) {
+            // It must not go on growing while the stop is committed. The stop lets it run again, to flush.
+            drop(machine.pause());
             tracing::warn!(sandbox = id, "stopping it, which frees {}: {PRESSURE}", format_size(bytes));
-            self.apply(&id, |sandbox| sandbox.request_stop(StopRequest::default(), PRESSURE)).await?;
+            let stop = |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), PRESSURE);
+            self.apply(&id, stop).await.inspect_err(|_| drop(machine.resume()))?;
         }
         Ok(0)
     }

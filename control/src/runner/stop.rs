@@ -107,7 +107,7 @@ impl Runner {
         if let Some(Exit::PowerOff | Exit::Reboot) = guest.machine.exited().now_or_never() {
             return Ok(None);
         }
-        // An attempt that was cut short may have left it paused.
+        // A shortage of memory, or an attempt that was cut short, may have left it paused.
         drop(guest.machine.resume());
         if stop.shutdown && !self.spent {
             self.spent = true;

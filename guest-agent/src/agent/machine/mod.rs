@@ -6,6 +6,7 @@
 mod boot;
 mod containers;
 mod disk;
+mod halt;
 mod identity;
 mod power;
 mod secrets;
@@ -305,10 +306,11 @@ impl Machine {
     /// The freeze lasts until the host says so or the stream ends, so a daemon that dies leaves none behind.
     pub(super) fn freeze(&self, channel: &mut Channel) -> Result {
         self.require_disk()?;
+        let halt = halt::Halt::all();
         let freeze = self.disk.freeze()?;
         channel.reply(&())?;
         channel.receive()?;
-        drop(freeze);
+        drop((freeze, halt));
         channel.reply(&())
     }
 
