@@ -243,12 +243,14 @@ impl Disk {
     }
 
     /// Like [`Disk::drive`], but if no request has finished it first sleeps until something happens.
+    /// With no link and no I/O under way nothing can, and it returns at once.
     pub fn wait(&mut self, done: impl FnMut(u64, Result<(), IoError>)) {
         self.turn(self.finished.is_empty());
         self.report(done);
     }
 
-    /// Sleeps until every request has been reported. A miss can make that as long as an outage.
+    /// Sleeps until every request has been reported. A miss can make that as long as an outage. With no link,
+    /// requests that need the store fail.
     pub fn drain(&mut self, mut done: impl FnMut(u64, Result<(), IoError>)) {
         while self.in_flight > 0 {
             self.wait(&mut done);

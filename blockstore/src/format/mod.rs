@@ -9,6 +9,8 @@ pub(crate) mod node;
 pub(crate) mod pack;
 pub(crate) mod root;
 pub(crate) mod seal;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

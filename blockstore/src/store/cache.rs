@@ -90,6 +90,11 @@ impl Entry {
         header.blocks.is_some_and(|blocks| header.present.contains_all(0..blocks))
     }
 
+    /// Whether its pack had not been finished when it was last written.
+    pub(super) fn is_draft(&self) -> bool {
+        self.state.lock().header.blocks.is_none()
+    }
+
     pub(super) fn is_evicted(&self) -> bool {
         self.state.lock().evicted.is_some()
     }

@@ -225,7 +225,7 @@ impl Store {
                 let stale = match listed.get(&entry.pack) {
                     Some(info) => info.domain != Domain::PUBLIC && info.generation != entry.generation,
                     // Unless a save is still writing it.
-                    None => std::sync::Arc::strong_count(&entry) <= 2,
+                    None => !entry.is_draft() || std::sync::Arc::strong_count(&entry) <= 2,
                 };
                 if stale {
                     store.0.packs.forget(entry.pack);

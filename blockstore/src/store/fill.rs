@@ -123,8 +123,13 @@ impl Store {
     ) -> Result<()> {
         let fetched = self.fetch(entry.pack, range).await?;
         needed.iter().try_for_each(|run| fetched.get(run.clone()).map(drop))?;
-        // Secrets that share a frame with a node must not be cached along with it.
-        let kept = if fetched.pack.info.domain.is_secret() { needed } else { fetched.live().collect() };
+        // The rest of the frames is cached too, unless it may be secrets, or blocks that have since been thinned.
+        let info = fetched.pack.info;
+        let kept = if info.domain.is_secret() || info.generation < entry.generation {
+            needed
+        } else {
+            fetched.live().collect()
+        };
         blocking(move || {
             let parts = kept.into_iter().filter_map(|run| Some((run.start, fetched.get(run).ok()?)));
             self.0.cache.write(&entry, parts).inspect_err(|error| self.relieve_cache(error))

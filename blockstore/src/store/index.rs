@@ -333,3 +333,37 @@ impl Store {
         self.0.index.caught_up.lock().contains(&domain)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::format::tests::{mutated, seeded};
+
+    fn hashes() -> impl Iterator<Item = (u32, Hash)> {
+        (0..300u32).map(|ordinal| (ordinal, blake3::hash(&ordinal.to_le_bytes()).into()))
+    }
+
+    #[test]
+    fn every_hash_is_found_even_if_a_guest_has_crowded_them_together() {
+        let crowded = |(ordinal, mut hash): (u32, Hash)| {
+            hash[..ordinal as usize % 10].fill(0x80);
+            (ordinal, hash)
+        };
+        let run = Run::new(0, PackId([1; 16]), hashes().map(crowded));
+        assert!(
+            hashes().map(crowded).all(|(ordinal, hash)| run.find(&hash) == Some((PackId([1; 16]), ordinal)))
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_damaged_run_never_gives_a_wrong_address(bytes in mutated(Run::new(0, PackId([1; 16]), hashes()).entries.into())) {
+            let run = Run { sequence: 0, packs: vec![PackId([1; 16]), PackId([2; 16])], entries: bytes.into(), path: None };
+            prop_assert!(hashes().all(|(ordinal, hash)| run.find(&hash).is_none_or(|found| found == (run.packs[0], ordinal))));
+        }
+    }
+}

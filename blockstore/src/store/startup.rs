@@ -194,3 +194,22 @@ impl Writer {
         Ok(Some(set))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::format::tests::{checksummed, mutated, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_list_that_parses_stays_inside_packs(body in mutated(postcard::to_stdvec::<List>(&vec![(PackId([1; 16]), vec![(16000, 300); 9])]).unwrap())) {
+            if let Ok((marks, _)) = parse(&checksummed(MAGIC, &body)) {
+                prop_assert!(marks.0.values().flat_map(BlockSet::runs).all(|run| run.end <= PACK_BLOCKS));
+            }
+        }
+    }
+}

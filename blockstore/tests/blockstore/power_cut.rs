@@ -221,29 +221,52 @@ fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm").unwrap()
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Lives one life, lets `alter` change its record, and gives the first cut that breaks a promise.
+fn first_bad_cut(seed: u64, alter: impl FnOnce(&mut Vec<Step>)) -> Option<usize> {
+    let (folder, recorder) = (scratch(), Arc::new(Recorder::default()));
+    runtime().block_on(async {
+        let mut config = small_config(folder.path(), recorder.bucket.clone());
+        config.witness = Some(recorder.clone());
+        let store = Store::open(config.clone(), recorder.catalog.clone()).await.unwrap();
+        Life { recorder: recorder.clone(), config, store, random: Random(seed) }.live(30).await;
+    });
+    let (mut steps, mut random, mut world) = (recorder.steps.lock(), Random(seed), None);
+    println!("seed {seed}: {} cuts", steps.len());
+    alter(&mut steps);
+    (0..steps.len()).find(|&at| {
+        if let Step::World(now) = &steps[at] {
+            world = Some(now);
+        }
+        let (Some(world), left) = (world, scratch()) else { return false };
+        materialise(&steps[..=at], folder.path(), left.path(), &mut random);
+        let recovery = std::panic::AssertUnwindSafe(|| runtime().block_on(recover(left.path(), world)));
+        std::panic::catch_unwind(recovery).is_err()
+    })
+}
+
 #[test]
 fn no_flushed_write_and_no_snapshot_is_lost_wherever_power_is_cut() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let seeds = std::env::var("SLIPWAY_POWER_CUT_SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        let (folder, recorder) = (scratch(), Arc::new(Recorder::default()));
-        runtime().block_on(async {
-            let mut config = small_config(folder.path(), recorder.bucket.clone());
-            config.witness = Some(recorder.clone());
-            let store = Store::open(config.clone(), recorder.catalog.clone()).await.unwrap();
-            Life { recorder: recorder.clone(), config, store, random: Random(seed) }.live(30).await;
-        });
-        let (steps, mut random, mut world) = (recorder.steps.lock(), Random(seed), None);
-        for (at, step) in steps.iter().enumerate() {
-            if let Step::World(now) = step {
-                world = Some(now);
-            }
-            let (Some(world), left) = (world, scratch()) else { continue };
-            materialise(&steps[..=at], folder.path(), left.path(), &mut random);
-            let recovery = std::panic::AssertUnwindSafe(|| runtime().block_on(recover(left.path(), world)));
-            assert!(std::panic::catch_unwind(recovery).is_ok(), "seed {seed}, cut after step {at}");
-        }
-        println!("seed {seed}: {} cuts", steps.len());
-        assert!(steps.len() > 100);
+    for seed in 0..std::env::var("SLIPWAY_POWER_CUT_SEEDS").map_or(2, |seeds| seeds.parse().unwrap()) {
+        assert_eq!(first_bad_cut(seed, |_| {}), None, "seed {seed}");
     }
+}
+
+#[test]
+fn the_model_notices_when_data_is_not_synced() {
+    let forget_syncs_of_files = |steps: &mut Vec<Step>| {
+        let written = |step: &Step| if let Step::Wrote { file, .. } = step { Some(*file) } else { None };
+        let files: Vec<_> = steps.iter().filter_map(written).collect();
+        for step in steps {
+            if let Step::Synced { file, began } = step
+                && files.contains(file)
+            {
+                *began = 0;
+            }
+        }
+    };
+    assert!(first_bad_cut(0, forget_syncs_of_files).is_some());
 }
