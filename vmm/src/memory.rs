@@ -129,6 +129,19 @@ impl Memory {
         Ok(written)
     }
 
+    /// Keeps a fault from mapping its neighbours too, which the kernel does only within one mapping. Giving
+    /// every other page a flag makes each a mapping of its own, up to what a process may have.
+    pub(crate) fn fault_singly(&self) {
+        const MAPPINGS: u64 = 60_000;
+        let bytes: u64 = self.backed.iter().map(|range| range.end - range.start).sum();
+        let piece = (bytes / PAGE).div_ceil(MAPPINGS) * PAGE;
+        for range in &self.backed {
+            for at in range.clone().step_by(2 * piece as usize) {
+                self.advise(&(at..range.end.min(at + piece)), Advice::LinuxDontDump);
+            }
+        }
+    }
+
     pub(crate) fn working_set(&self, page_map: &File) -> Result<WorkingSet> {
         let mut pages = WorkingSet::default();
         self.scan(page_map, |chunk, entries| {
@@ -280,6 +293,21 @@ mod tests {
             let third = Memory::restore(SIZE, &file, data).unwrap();
             assert_eq!([0, PAGE, 2 * PAGE, 9 * CHUNK, SIZE - 1].map(|at| get(&third, at)), [1, 0, 1, 2, 1]);
         }
+    }
+
+    #[test]
+    fn a_recorded_working_set_is_exact() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&vec![1; CHUNK as usize], 0).unwrap();
+        let memory = Memory::restore(CHUNK, &file, std::iter::once(0..CHUNK).collect()).unwrap();
+        memory.fault_singly();
+        for page in [5, 8] {
+            assert_eq!(get(&memory, page * PAGE), 1);
+            put(&memory, (page + 20) * PAGE, 2);
+        }
+        let pages = memory.working_set(&File::open("/proc/self/pagemap").unwrap()).unwrap();
+        assert_eq!(pages.read, [5 * PAGE..6 * PAGE, 8 * PAGE..9 * PAGE]);
+        assert_eq!(pages.written, [25 * PAGE..26 * PAGE, 28 * PAGE..29 * PAGE]);
     }
 
     #[test]

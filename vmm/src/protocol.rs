@@ -100,6 +100,7 @@ pub(crate) enum Request {
     Connect {
         port: u32,
     },
+    RecordWorkingSet,
     WorkingSet,
     Prefault(WorkingSet),
     Jail,

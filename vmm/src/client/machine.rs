@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{PidfdFlags, Signal};
 use slipway_ipc::{AsyncReceiver, AsyncSender};
-use tokio::io::Interest;
+
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -40,15 +40,12 @@ pub struct Machine {
     requests: mpsc::UnboundedSender<Outgoing>,
     exit: watch::Receiver<Option<Exit>>,
     pid: u32,
-    pidfd: Arc<AsyncFd<OwnedFd>>,
+    pidfd: Arc<AsyncFd<Arc<OwnedFd>>>,
 }
 
 impl Machine {
     pub(super) fn new(channel: (AsyncSender, AsyncReceiver), pid: u32, pidfd: OwnedFd) -> Result<Self> {
-        #[allow(unsafe_code, reason = "tokio cannot tell that a descriptor is owned")]
-        // SAFETY: an `OwnedFd` keeps the same descriptor open until it is dropped.
-        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) };
-        let pidfd = pidfd.during("watching a machine")?;
+        let pidfd = slipway_ipc::watched(Arc::new(pidfd)).during("watching a machine")?;
         let (requests, queue) = mpsc::unbounded_channel();
         let (ended, exit) = watch::channel(None);
         tokio::spawn(converse(channel, queue, ended));
@@ -127,6 +124,12 @@ impl Machine {
             Reply::Changed(ranges) => Some(ranges),
             _ => None,
         })
+    }
+
+    /// Queued right behind a restore, makes [`working_set`](Self::working_set) exact: the host otherwise maps
+    /// a page's neighbours along with it. It slows the machine, which should be one that is thrown away.
+    pub fn record_working_set(&self) -> Pending<()> {
+        self.command(Request::RecordWorkingSet, Vec::new())
     }
 
     /// The memory that the machine has used since it was restored.

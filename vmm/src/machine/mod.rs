@@ -187,6 +187,10 @@ impl Vm {
         Ok(written.changed)
     }
 
+    pub(crate) fn record_working_set(&self) {
+        self.memory.fault_singly();
+    }
+
     pub(crate) fn working_set(&self, page_map: &File) -> Result<WorkingSet> {
         self.memory.working_set(page_map)
     }

@@ -105,8 +105,10 @@ fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
 /// Fills KVM's page tables for a range of guest addresses, as far as it will. Before Linux 6.11 it will not.
 pub(super) fn prefault(vcpu: &VcpuFd, gpa: u64, size: u64) {
     let mut left = kvm_pre_fault_memory { gpa, size, ..Default::default() };
-    // SAFETY: KVM reads and updates `left`, which has the type that the request names.
-    while left.size != 0
-        && unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY(), &raw mut left) } == 0
-    {}
+    while left.size != 0 {
+        // SAFETY: KVM reads and updates `left`, which has the type that the request names.
+        if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY(), &raw mut left) } != 0 {
+            return;
+        }
+    }
 }

@@ -217,6 +217,7 @@ impl<'a> Server<'a> {
                     vm.save(self.host, &self.devices, &self.page_map, descriptors(passed)?, pages)?;
                 return Ok(Reply::Changed(changed));
             }
+            Request::RecordWorkingSet => vm.record_working_set(),
             Request::WorkingSet => return vm.working_set(&self.page_map).map(Reply::WorkingSet),
             Request::Prefault(pages) => {
                 if self.run == Run::Running {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use slipway_blockstore::{Bucket, Config, Domain, MemoryCatalog, Root, Store, Stored, Volume};
 use slipway_guest_agent::client::Agent;
@@ -167,9 +167,11 @@ pub(crate) fn proc_number(machine: &Machine, file: &str, field: &str) -> u64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// For what announces itself to nobody. The test's own deadline bounds it.
-pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
-    while !condition() {
+/// Waits for what announces itself to nobody.
+pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !condition().await {
+        assert!(Instant::now() < deadline, "still waiting until {what}");
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

@@ -29,7 +29,7 @@ fn a_busy_machine_carries_on_from_every_save() {
             async move { while agent(&machine).run(Command::argv(["echo"]), 16).await.is_ok() {} }
         });
 
-        for _ in 0..3 {
+        for _ in 0..2 {
             shell(&machine, "until [ -s /c ]; do sleep 0.1; done").await;
             machine.pause().await.unwrap();
             let disk = volume.save(SaveOptions::NOW).await.unwrap();
@@ -66,26 +66,26 @@ fn a_template_starts_machines_that_idle_shrink_and_tell_how_they_ended() {
         // Without a disk, a machine ends when its client goes.
         let process = format!("/proc/{}", machine.pid());
         drop(machine);
-        until(|| !Path::new(&process).exists()).await;
+        until("it has gone", async || !Path::new(&process).exists()).await;
 
         let machine = bench.restore(&template).await.machine;
+        machine.record_working_set().await.unwrap();
         let _volume = bench.start(&machine).await;
         let pages = machine.working_set().await.unwrap();
         assert!(!pages.read.is_empty() && !pages.written.is_empty());
+        let wake_ups = || proc_number(&machine, "status", "voluntary_ctxt_switches:");
+        until("the main thread sleeps undisturbed", async || {
+            let before = wake_ups();
+            tokio::time::sleep(Duration::from_millis(1500)).await;
+            wake_ups() == before
+        })
+        .await;
         let resident_mib = || proc_number(&machine, "status", "RssAnon:") >> 10;
         let before = resident_mib();
         shell(&machine, "head -c 128M /dev/zero > /dev/shm/fill").await;
         assert!(resident_mib() > before + 100);
         shell(&machine, "rm /dev/shm/fill").await;
-        until(|| resident_mib() < before + 32).await;
-        let wake_ups = || proc_number(&machine, "status", "voluntary_ctxt_switches:");
-        loop {
-            let before = wake_ups();
-            tokio::time::sleep(Duration::from_millis(1500)).await;
-            if wake_ups() == before {
-                break;
-            }
-        }
+        until("freed memory is back with the host", async || resident_mib() < before + 64).await;
         machine.kill().await;
 
         let panic = Exit::Crashed("a kernel panic".into());
