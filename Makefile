@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/target/tools/usr/bin:$(PATH):/usr/sbin
 
-.PHONY: run build test lint bench
+.PHONY: run build test lint bench fuzz
 
 # Installs what is missing, builds slipway, and runs a first command in a sandbox.
 run: build
@@ -23,3 +23,7 @@ lint:
 bench:
 	scripts/install-prerequisites test
 	cargo bench --workspace
+
+# Far more seeded cases than the tests run.
+fuzz:
+	SLIPWAY_FUZZ_CASES=20000 cargo test --release -p slipway-vmm --lib fuzz -- --nocapture

@@ -33,6 +33,7 @@ impl Control {
         let Some(launched) = self.restore(key).await else { return Ok(()) };
         let (_volume, link) = self.store.attach(scratch, domain, root).await?;
         let guest = Guest { machine: launched.machine.clone() };
+        guest.machine.record_working_set().await?;
         guest.machine.attach_disk(link).await?;
         let blank = Sandbox::new(&model.owner, &self.host, &model.image, model.size);
         let start = start_of(&Sandbox { defaults: model.defaults.clone(), ..blank });

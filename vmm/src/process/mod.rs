@@ -1,7 +1,7 @@
 //! The warm parent: one thread that has asked KVM its questions, and forks a process for each machine.
 //!
 //! A fork is far cheaper than starting a large program. The parent never sees a guest's data.
-#![allow(unsafe_code, reason = "sets up signals and the allocator")]
+#![allow(unsafe_code, reason = "sets up descriptors, signals and the allocator")]
 
 mod server;
 
@@ -20,8 +20,11 @@ use crate::protocol::{Fork, Launched, VERSION};
 
 /// The entry point of `PROGRAM vmm`, which a [`Launcher`](crate::Launcher) starts.
 ///
-/// Call it first thing in `main`: it forks, so no other thread may exist.
+/// Call it first thing in `main`: it forks and closes descriptors, so no other thread or open file may exist.
 pub fn main() -> ExitCode {
+    // SAFETY: this early, nothing in the process owns a descriptor. Any that is open was leaked by an ancestor,
+    // and must not reach a machine.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     match serve_launcher() {
         Ok(()) | Err(slipway_ipc::Error::Closed) => ExitCode::SUCCESS,
         Err(error) => {
