@@ -5,6 +5,7 @@
 
 mod error;
 mod extract;
+pub mod hosting;
 mod reply;
 mod routes;
 mod server;

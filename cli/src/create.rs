@@ -78,6 +78,8 @@ struct Launch {
     /// Withhold all variables but those given here
     #[arg(long)]
     no_env: bool,
+    #[command(flatten)]
+    egress: crate::network::Egress,
 }
 
 impl Launch {
@@ -95,6 +97,7 @@ impl Launch {
             ttl_seconds: self.auto_stop.ttl(),
             env: Some(env).filter(|env| !env.is_empty()),
             no_env: self.no_env.then_some(true),
+            network: self.egress.request()?,
             ..StartRequest::default()
         })
     }

@@ -14,12 +14,15 @@ mod exec;
 mod image;
 mod lifecycle;
 mod local;
+mod network;
 mod output;
 mod serve;
 mod show;
 mod snapshot;
+mod ssh;
 mod store;
 mod terminal;
+mod visitors;
 
 use std::process::ExitCode;
 
@@ -44,6 +47,14 @@ enum Verb {
     Exec(exec::Exec),
     /// Open a terminal in a sandbox
     Shell(exec::Shell),
+    /// Log in with OpenSSH, or print an ssh_config entry
+    Ssh(ssh::Ssh),
+    /// Lead local ports to a sandbox's
+    Forward(network::Forward),
+    /// Give a sandbox's port an HTTPS address
+    Host(network::Host),
+    /// Show or change what a sandbox may reach
+    Network(network::Network),
     /// Copy a file or a folder into or out of a sandbox
     Cp(copy::Copy),
     /// Print a sandbox's serial console, or a detached command's output
@@ -107,6 +118,10 @@ impl Verb {
             Self::Shell(verb) => return verb.run().await,
             Self::Doctor(verb) => return verb.run().await,
             Self::New(verb) => verb.run().await?,
+            Self::Ssh(verb) => verb.run().await?,
+            Self::Forward(verb) => verb.run().await?,
+            Self::Host(verb) => verb.run().await?,
+            Self::Network(verb) => verb.run().await?,
             Self::Cp(verb) => verb.run().await?,
             Self::Logs(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,

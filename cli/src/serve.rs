@@ -17,6 +17,7 @@ use tracing_subscriber::prelude::*;
 use crate::local::{self, Address, Claim, News};
 use crate::output::{self, Progress};
 use crate::terminal::Signals;
+use crate::visitors::Visitors;
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -27,6 +28,9 @@ pub(crate) struct Serve {
     /// Leave the caller's session, and report to it on standard output
     #[arg(long, hide = true)]
     detached: bool,
+    /// In an emulated host: where the outer process listens for public URLs
+    #[arg(long, hide = true)]
+    visitors: Option<SocketAddr>,
 }
 
 /// Tells whoever started the daemon how the start is going.
@@ -66,17 +70,23 @@ impl Serve {
     async fn serve(&self, reporter: &Reporter) -> Result<()> {
         prepare_process(self.detached)?;
         let mut config = Config::from_environment()?;
-        if emulated::is_inside() {
+        if let Some(outer) = self.visitors.filter(|_| emulated::is_inside()) {
             let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
-            return here(config, listener, None, reporter).await;
+            let visitors = Visitors::inside(&mut config, outer).await?;
+            return here(config, listener, visitors, None, reporter).await;
         }
         config.hypervisor = choose(config.hypervisor, reporter)?;
         config.home.create()?;
         let claim = Claim::take(&config.home).await?;
         let listener = listen(&config, self.listen.or(config.settings.listen), reporter).await?;
+        let public = match config.settings.hosting.listen {
+            Some(address) => bind(address).await?,
+            None => bind_kept_port(&config, "hosting-port", reporter).await?,
+        };
+        let visitors = Visitors::new(&mut config, public)?;
         match config.hypervisor {
-            Hypervisor::Emulated => inside(config, listener, &claim, reporter).await,
-            _ => here(config, listener, Some(&claim), reporter).await,
+            Hypervisor::Emulated => inside(config, listener, visitors, &claim, reporter).await,
+            _ => here(config, listener, visitors, Some(&claim), reporter).await,
         }
     }
 }
@@ -114,7 +124,7 @@ fn choose(asked: Hypervisor, reporter: &Reporter) -> Result<Hypervisor> {
     }
 }
 
-async fn bind(address: SocketAddr) -> Result<TcpListener> {
+pub(crate) async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.map_err(Error::io(format!("listening on {address}")))
 }
 
@@ -128,7 +138,12 @@ async fn listen(config: &Config, asked: Option<SocketAddr>, reporter: &Reporter)
         }
         return bind(address).await;
     }
-    let file = config.home.path().join("port");
+    bind_kept_port(config, "port", reporter).await
+}
+
+/// The loopback port that the home's file `name` holds, or else a free one, which it then holds.
+async fn bind_kept_port(config: &Config, name: &str, reporter: &Reporter) -> Result<TcpListener> {
+    let file = config.home.path().join(name);
     if let Some(port) = read_if_present(&file)?.and_then(|text| text.trim().parse().ok()) {
         match bind((Ipv4Addr::LOCALHOST, port).into()).await {
             Ok(listener) => return Ok(listener),
@@ -170,6 +185,7 @@ async fn announce(
 async fn here(
     config: Config,
     listener: TcpListener,
+    visitors: Visitors,
     claim: Option<&Claim>,
     reporter: &Reporter,
 ) -> Result<()> {
@@ -178,6 +194,7 @@ async fn here(
     let outcome = tokio::select! {
         outcome = slipway_api::serve(control.clone(), listener) => outcome.map_err(Error::io("serving the API")),
         error = announce(socket, None, claim, reporter) => Err(error),
+        () = visitors.serve(control.clone()) => Ok(()),
         _ = signals.next() => Ok(()),
     };
     control.close().await;
@@ -187,12 +204,19 @@ async fn here(
     outcome
 }
 
-async fn inside(config: Config, listener: TcpListener, claim: &Claim, reporter: &Reporter) -> Result<()> {
+async fn inside(
+    config: Config,
+    listener: TcpListener,
+    visitors: Visitors,
+    claim: &Claim,
+    reporter: &Reporter,
+) -> Result<()> {
     let socket = address_of(&listener)?;
     let host = start_emulated_host(&config, reporter.clone()).await?;
-    let outcome =
-        relay(&config, &host, listener, async |url| announce(socket, Some(url), Some(claim), reporter).await)
-            .await;
+    let outcome = relay(&config, &host, listener, visitors, async |url| {
+        announce(socket, Some(url), Some(claim), reporter).await
+    })
+    .await;
     // Running guests outlive the daemon, and so must the machine that they run on.
     if !local::has_machines(&config.home) {
         host.stop().await?;
@@ -216,6 +240,9 @@ async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<Emul
         }
         machine.shares.push(Share::Copy(config.key_file.clone()));
     }
+    machine.shares.extend(
+        config.settings.ca_file.clone().filter(|file| !file.starts_with(config.home.path())).map(Share::Copy),
+    );
     let progress = slipway_images::Progress::new(move |step: slipway_images::Step| {
         reporter.tell(News::Progress {
             message: format!("{}: {}", step.what, step.doing),
@@ -230,10 +257,13 @@ async fn relay(
     config: &Config,
     host: &EmulatedHost,
     listener: TcpListener,
+    visitors: Visitors,
     announce: impl AsyncFnOnce(String) -> Error,
 ) -> Result<()> {
     let program = std::env::current_exe().map_err(Error::io("finding this program"))?;
-    let command = emulated::Command::new(program).args(["serve", "--detached"]).envs(config.environment());
+    let command = emulated::Command::new(program)
+        .args(["serve", "--detached", "--visitors", &visitors.address.to_string()])
+        .envs(config.environment());
     let emulated::Child { stdout: news, stderr: mut log, process: mut daemon, .. } =
         host.spawn(&command).await?;
     let log = tokio::spawn(async move { tokio::io::copy(&mut log, &mut tokio::io::stderr()).await });
@@ -246,6 +276,7 @@ async fn relay(
         status = daemon.wait() => status?,
         error = host.relay_outward(listener, (Ipv4Addr::LOCALHOST, port).into()) => return Err(error.into()),
         error = announce(url) => return Err(error),
+        () = visitors.relay(host.clone()) => return Ok(()),
         signal = signals.next() => {
             daemon.signal(signal.into()).await?;
             daemon.wait().await?

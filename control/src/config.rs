@@ -40,6 +40,16 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
     /// Lets the API listen beyond loopback, where tokens cross the network in the clear.
     pub insecure_http: bool,
+    /// The URL of an HTTP proxy, for image builds, the bucket and guests.
+    pub proxy: Option<String>,
+    /// Certificate authorities in PEM, trusted beside the system's. A relative path starts at the home.
+    pub ca_file: Option<PathBuf>,
+    /// The Debian mirror that images are built from, and that their guests then use.
+    pub mirror: Option<String>,
+    /// What guests may reach.
+    pub network: slipway_net::Settings,
+    /// Public URLs.
+    pub hosting: crate::Hosting,
     /// How often a changed disk is saved.
     #[serde(deserialize_with = "units::duration")]
     pub save_every: Duration,
@@ -72,6 +82,11 @@ impl Default for Settings {
         Self {
             listen: None,
             insecure_http: false,
+            proxy: None,
+            ca_file: None,
+            mirror: None,
+            network: Default::default(),
+            hosting: Default::default(),
             save_every: Duration::from_secs(60),
             keep: Default::default(),
             spares: 2,
@@ -135,7 +150,13 @@ impl Config {
     }
 
     pub fn images(&self) -> slipway_images::Images {
-        slipway_images::Images::new(&self.cache, slipway_images::Settings::default())
+        let Settings { proxy, ca_file, mirror, .. } = &self.settings;
+        let settings = slipway_images::Settings {
+            proxy: proxy.clone(),
+            ca_file: ca_file.clone(),
+            mirror: mirror.clone(),
+        };
+        slipway_images::Images::new(&self.cache, settings)
     }
 }
 
@@ -158,8 +179,9 @@ fn hypervisor() -> Result<Hypervisor> {
 fn settings(file: &Path) -> Result<Settings> {
     let refuse = |problem: String| Error::Settings { path: file.display().to_string(), problem };
     let text = home::read_if_present(file)?.unwrap_or_default();
-    let settings: Settings =
+    let mut settings: Settings =
         toml::from_str(&text).map_err(|error| refuse(error.to_string().trim_end().into()))?;
+    settings.ca_file = settings.ca_file.map(|path| file.with_file_name("").join(path));
     if settings.save_every < Duration::from_secs(1) {
         return Err(refuse("save_every must be at least 1s".into()));
     }

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
 use slipway_blockstore::{Bucket, Store};
-use slipway_net::{Network, Outside};
 use slipway_vmm::Launcher;
 
 use crate::catalog::SqlCatalog;
@@ -49,11 +48,6 @@ impl Control {
         store.cache_bytes = config.settings.cache_size.unwrap_or(store.cache_bytes);
         store.unsaved_bytes = config.settings.unsaved_limit.unwrap_or(store.unsaved_bytes);
         store.reserve_bytes = config.settings.disk_reserve.unwrap_or(store.reserve_bytes);
-        let outside = Outside {
-            device: slipway_emulated_host::uplink(),
-            host_addresses: slipway_emulated_host::host_addresses,
-            services: Vec::new(),
-        };
         let control = Arc::new(Self {
             host: host_id(&config)?,
             store: Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?,
@@ -61,7 +55,8 @@ impl Control {
             images: config.images(),
             kernel: Default::default(),
             launcher,
-            network: Network::new(Default::default(), outside),
+            network: crate::network::open(&config)?,
+            ssh_endpoints: Default::default(),
             memory: HostMemory::find()?,
             templates: Templates::open_folder(home.templates())?,
             memories: Default::default(),

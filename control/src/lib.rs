@@ -17,6 +17,7 @@ mod error;
 mod guest;
 mod headroom;
 pub mod home;
+mod hosting;
 pub mod ids;
 mod images;
 mod lifecycle;
@@ -25,6 +26,7 @@ mod lookup;
 mod machines;
 mod memory;
 mod memory_image;
+mod network;
 mod origins;
 mod rehearsal;
 mod request;
@@ -39,6 +41,7 @@ mod size;
 mod slot;
 mod snapshots;
 mod spares;
+mod ssh;
 mod templates;
 pub mod units;
 mod upkeep;
@@ -52,10 +55,12 @@ pub use disks::{Disk, Import, Serving, Session};
 pub use error::{Error, Refusal, Result, describe};
 pub use guest::Guest;
 pub use home::Home;
+pub use hosting::{HostRequest, HostedPort, Hosting, TOKEN_PARAMETER};
 pub use images::{Image, Incoming};
 pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
+pub use network::{NetworkChange, NetworkRules};
 pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
 pub use rollback::RolledBack;
 pub use roots::Holder;
@@ -63,7 +68,9 @@ pub use sandbox::{Phase, Sandbox, StartReport, State, Stop, StopStatus};
 pub use save::Safety;
 pub use size::{SandboxType, Size, SizeRequest};
 pub use slipway_images::{BuiltIn, Credentials, Progress, Step};
+pub use slipway_net::Policy;
 pub use snapshots::Snapshot;
+pub use ssh::SshAccess;
 pub use upkeep::Checkup;
 pub use wait::Goal;
 
@@ -78,6 +85,7 @@ pub struct Control {
     kernel: tokio::sync::OnceCell<slipway_images::Kernel>,
     launcher: Option<slipway_vmm::Launcher>,
     network: slipway_net::Network,
+    ssh_endpoints: ssh::Endpoints,
     memory: HostMemory,
     memories: saved_memory::Memories,
     templates: templates::Templates,

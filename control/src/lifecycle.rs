@@ -151,6 +151,7 @@ pub(crate) fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
     }
     check_labels(&new.labels)?;
     sandbox.labels = new.labels.clone();
+    new.hosted.iter().try_for_each(|request| sandbox.host_port(request.clone()))?;
     sandbox.configure(&new.launch)
 }
 

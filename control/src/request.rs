@@ -42,6 +42,7 @@ pub struct Launch {
     pub env: Option<Pairs>,
     /// Withholds every variable but those of this request, now and in later resumes and forks.
     pub no_env: bool,
+    pub network: Option<crate::NetworkChange>,
 }
 
 /// What create and fork have in common.
@@ -54,6 +55,7 @@ pub struct NewSandbox {
     /// For a fork: one of the source's snapshots, in place of its disk as it is now.
     pub at: Option<String>,
     pub labels: Pairs,
+    pub hosted: Vec<crate::HostRequest>,
 }
 
 #[derive(Default)]

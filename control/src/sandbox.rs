@@ -3,6 +3,8 @@
 //! The record is the intent: a request changes it and returns, and the sandbox's host then makes it so.
 //! It is stored as JSON, so a field that is added needs a default.
 
+use std::collections::BTreeMap;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use slipway_blockstore::{Domain, Root};
@@ -11,7 +13,7 @@ use slipway_images::Defaults;
 use crate::database::now;
 use crate::request::{DEFAULT_TTL_SECONDS, Launch, Pairs, StopRequest, Ttl, check_env};
 use crate::saved_memory::SavedMemory;
-use crate::{Error, Result, Size, ids};
+use crate::{Error, HostedPort, NetworkRules, Result, Size, ids};
 
 /// How many stops are remembered, for those who ask how one ended.
 const STOPS_KEPT: usize = 8;
@@ -126,6 +128,11 @@ pub struct Sandbox {
     pub defaults: Option<Defaults>,
     pub env: Pairs,
     pub no_env: bool,
+    #[serde(default)]
+    pub network: NetworkRules,
+    /// The ports that have a public URL. A fork has none of them.
+    #[serde(default)]
+    pub hosted: BTreeMap<u16, HostedPort>,
     pub forked_from: Option<String>,
     /// The disk as it was last saved, or else as it was given.
     pub root: Option<Root>,
@@ -168,6 +175,8 @@ impl Sandbox {
             defaults: None,
             env: Pairs::new(),
             no_env: false,
+            network: NetworkRules::default(),
+            hosted: BTreeMap::new(),
             forked_from: None,
             root: None,
             memory: None,
@@ -199,6 +208,7 @@ impl Sandbox {
             defaults: self.defaults.clone(),
             env: self.env.clone(),
             no_env: self.no_env,
+            network: self.network.clone(),
             forked_from: Some(self.id.clone()),
             root: self.root,
             ..Self::new(owner, host, &self.image, self.size)
@@ -259,6 +269,9 @@ impl Sandbox {
         if let Some(env) = &launch.env {
             check_env(env)?;
             self.env = env.clone();
+        }
+        if let Some(rules) = &launch.network {
+            self.network.apply(rules)?;
         }
         self.set_ttl(launch.ttl)
     }

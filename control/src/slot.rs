@@ -7,6 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slipway_blockstore::Volume;
 use slipway_images::Step;
+use slipway_net::Gateway;
 use tokio::sync::watch;
 
 use crate::guest::Guest;
@@ -24,6 +25,8 @@ pub(crate) struct Held {
     pub(crate) guest: Option<Guest>,
     /// What the guest's memory was restored from, if this daemon did that.
     pub(crate) base: Option<Base>,
+    /// Always enforces the policy in `record`.
+    pub(crate) gateway: Option<Arc<Gateway>>,
     /// What a first start is building.
     pub(crate) building: Option<Step>,
     /// The host has let go, and nothing here changes again.
@@ -92,6 +95,7 @@ impl Slots {
             volume: None,
             guest: None,
             base: None,
+            gateway: None,
             building: None,
             closed: false,
         };
@@ -111,7 +115,14 @@ impl Control {
         self.memories.follow(record);
         let here = record.host.as_ref() == Some(&self.host);
         match self.slot(&record.id) {
-            Some(slot) => slot.set(|held| held.record = record.clone()),
+            Some(slot) => slot.set(|held| {
+                if let Some(gateway) = &held.gateway
+                    && held.record.network != record.network
+                {
+                    gateway.set_policy(record.network.outbound.clone());
+                }
+                held.record = record.clone();
+            }),
             None if here => drop(tokio::spawn(Runner::new(self.clone(), self.slots.open(record)).run())),
             None => {}
         }

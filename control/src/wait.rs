@@ -77,8 +77,11 @@ fn stopped(record: &Sandbox, closed: bool, stop: Option<&str>) -> Option<Result<
 impl Control {
     /// The guest of a running sandbox. One that is starting is waited for.
     pub async fn guest(&self, caller: &Caller, id: &str) -> Result<Guest> {
-        let sandbox = self.find(caller, id).await?;
-        let slot = self.slot(&sandbox.id).ok_or_else(|| not_running(&sandbox))?;
+        self.guest_of(&self.find(caller, id).await?).await
+    }
+
+    pub(crate) async fn guest_of(&self, sandbox: &Sandbox) -> Result<Guest> {
+        let slot = self.slot(&sandbox.id).ok_or_else(|| not_running(sandbox))?;
         tokio::time::timeout(HOLD, slot.until(reachable)).await.unwrap_or_else(|_| {
             Err(Error::conflict("boat_starting", format!("{} is still starting", sandbox.id)))
         })

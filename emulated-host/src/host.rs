@@ -168,9 +168,14 @@ impl EmulatedHost {
         }
     }
 
+    /// A stream to an address inside. It ends at once if nobody listens there.
+    pub async fn connect(&self, inside: SocketAddr) -> Result<UnixStream, Error> {
+        self.open(&Request::Connect(Address::Tcp(inside))).await
+    }
+
     async fn relay(self, mut client: TcpStream, inside: SocketAddr) -> Result<(), Error> {
         client.set_nodelay(true).map_err(Error::Link)?;
-        let mut server = self.open(&Request::Connect(Address::Tcp(inside))).await?;
+        let mut server = self.connect(inside).await?;
         let copy =
             tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, RELAY_BUFFER, RELAY_BUFFER);
         copy.await.map(drop).map_err(Error::Link)

@@ -7,6 +7,7 @@
 mod boot;
 mod command;
 mod detect;
+mod expose;
 mod host;
 mod shares;
 mod testing;
@@ -19,6 +20,7 @@ use slipway_bridge::{INSIDE_FOLDER, Request, UPLINK, UPLINK_NETWORK, UPLINK_PREF
 
 pub use crate::command::{Child, Command, Process};
 pub use crate::detect::{Virtualization, virtualization};
+pub use crate::expose::{Exposed, expose};
 pub use crate::host::{Config, EmulatedHost};
 pub use crate::shares::Share;
 pub use crate::testing::rerun_test_inside;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use percent_encoding::percent_decode_str;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::Mutex;
@@ -23,14 +23,14 @@ const SERVICE_ADDRESSES_AGE: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(120);
 const MAX_PROXY_REPLY: usize = 8192;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Where guests' lookups go. With none, to the servers in the host's `/etc/resolv.conf`.
     #[serde(deserialize_with = "name_servers")]
     pub dns: Vec<SocketAddr>,
     /// An HTTP proxy through which guests reach public addresses.
-    #[serde(deserialize_with = "http_proxy")]
+    #[serde(skip)]
     pub proxy: Option<Url>,
     /// What guests may reach besides the public internet.
     pub open: Vec<Range>,
@@ -57,15 +57,6 @@ fn name_servers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Socket
         .into_iter()
         .map(|text| name_server(&text).ok_or_else(|| invalid(text)))
         .collect()
-}
-
-fn http_proxy<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {
-    match Option::<Url>::deserialize(deserializer)? {
-        Some(url) if url.scheme() != "http" => {
-            Err(serde::de::Error::custom("a proxy's URL must start with http://"))
-        }
-        url => Ok(url),
-    }
 }
 
 /// What the network has to know of the machine that it runs on.

@@ -30,7 +30,9 @@ impl Policy {
     pub(crate) fn allows_domain(&self, domain: &str) -> bool {
         self.allows(|pattern| match pattern {
             Pattern::Domain(name) => name == domain,
-            Pattern::Below(parent) => domain.strip_suffix(parent).is_some_and(|rest| rest.ends_with('.')),
+            Pattern::Below(parent) => {
+                domain.strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+            }
             Pattern::Addresses(_) => false,
         })
     }
@@ -50,7 +52,7 @@ pub struct Rule(Pattern);
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Pattern {
     Domain(String),
-    /// Every name under this one, at any depth, but not the name itself.
+    /// This name, and every name under it at any depth.
     Below(String),
     Addresses(IpNet),
 }
@@ -122,10 +124,10 @@ mod tests {
     fn names_match_on_whole_labels() {
         let rules = ["Example.COM.", "*.example.org"].map(|rule| rule.parse().unwrap());
         let policy = Policy::Allow(rules.to_vec());
-        for name in ["example.com", "a.example.org", "a.b.example.org"] {
+        for name in ["example.com", "example.org", "a.example.org", "a.b.example.org"] {
             assert!(policy.allows_domain(name), "{name}");
         }
-        for name in ["a.example.com", "example.org", "notexample.org", "example.com.test", ""] {
+        for name in ["a.example.com", "notexample.org", "example.com.test", ""] {
             assert!(!policy.allows_domain(name), "{name}");
         }
     }

@@ -62,6 +62,7 @@ impl StartRequest {
             ttl: self.ttl_seconds.map(Into::into),
             env: self.env.clone(),
             no_env: self.no_env.unwrap_or(false),
+            network: self.network.as_ref().map(NetworkRequest::change).transpose()?,
         })
     }
 
@@ -83,6 +84,7 @@ impl StartRequest {
             unique_name: self.unique_name.unwrap_or(false),
             at: self.at.clone(),
             labels: self.labels.clone().unwrap_or_default(),
+            hosted: self.hosted_ports.iter().flatten().cloned().map(Into::into).collect(),
         })
     }
 }
@@ -92,8 +94,14 @@ impl StartRequest {
 async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
     refuse(&[("at", request.at.is_some()), ("live", request.live.is_some())], "can be set only on a fork")?;
     let sandbox = control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?;
-    let created =
-        Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox: sandbox.into() };
+    let ports = request.hosted_ports.iter().flatten();
+    let hosted_ports = ports.map(|asked| super::network::hosted(&control, &sandbox, asked.port)).collect();
+    let created = Created {
+        status: sandbox.state,
+        ttl_seconds: sandbox.ttl_seconds,
+        sandbox: sandbox.into(),
+        hosted_ports,
+    };
     Ok((StatusCode::ACCEPTED, reply("sandbox.created", created)))
 }
 
@@ -138,6 +146,7 @@ async fn resume(
         ("at", request.at.is_some()),
         ("live", request.live.is_some()),
         ("labels", request.labels.is_some()),
+        ("hostedPorts", request.hosted_ports.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;
     let sandbox = control.resume(&caller, &id, request.launch()?).await?;

@@ -8,6 +8,7 @@ mod disks;
 mod exec;
 mod images;
 mod lifecycle;
+mod network;
 mod sandboxes;
 mod snapshots;
 mod store;
@@ -28,6 +29,7 @@ pub(crate) fn all() -> Routes {
         .merge(exec::routes())
         .merge(images::routes())
         .merge(lifecycle::routes())
+        .merge(network::routes())
         .merge(sandboxes::routes())
         .merge(store::routes())
         .merge(snapshots::routes())

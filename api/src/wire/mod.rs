@@ -5,6 +5,7 @@ mod daemon;
 mod disks;
 pub mod exec;
 mod images;
+mod network;
 mod sandboxes;
 mod snapshots;
 
@@ -12,6 +13,7 @@ pub use commands::*;
 pub use daemon::*;
 pub use disks::*;
 pub use images::*;
+pub use network::*;
 pub use sandboxes::*;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use snapshots::*;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 pub use slipway_control::{Goal, Pairs, Phase, SandboxType, StartReport, State, Stop, StopStatus};
 use utoipa::ToSchema;
 
-use super::{PageInfo, present};
+use super::{HostRequest, HostedPort, Network, NetworkRequest, PageInfo, present};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -29,6 +29,9 @@ pub struct Sandbox {
     pub forked_from: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     pub labels: Pairs,
+    /// Its address on a network that it shares with nobody.
+    pub ip: String,
+    pub network: Network,
     pub desktop_available: bool,
     pub snapshot_available: bool,
     /// Its next start carries on with its processes alive.
@@ -58,6 +61,7 @@ impl From<slipway_control::Sandbox> for Sandbox {
     fn from(mut sandbox: slipway_control::Sandbox) -> Self {
         Self {
             memory_saved: sandbox.saved_memory().is_some(),
+            ip: sandbox.address().to_string(),
             id: sandbox.id,
             name: sandbox.name,
             state: sandbox.state,
@@ -70,6 +74,7 @@ impl From<slipway_control::Sandbox> for Sandbox {
             image: sandbox.image,
             forked_from: sandbox.forked_from,
             labels: sandbox.labels,
+            network: sandbox.network.into(),
             desktop_available: false,
             snapshot_available: sandbox.snapshot.is_some(),
             snapshot_completed_at: sandbox.saved_at,
@@ -140,6 +145,8 @@ pub struct StartRequest {
     pub at: Option<String>,
     /// For fork: copies the memory too, `count` times from one instant. Names then get -1, -2 and so on.
     pub live: Option<bool>,
+    pub network: Option<NetworkRequest>,
+    pub hosted_ports: Option<Vec<HostRequest>>,
     /// For create.
     pub image: Option<String>,
     pub snapshots: Option<bool>,
@@ -193,6 +200,7 @@ pub struct Created {
     pub status: State,
     pub ttl_seconds: Option<u32>,
     pub sandbox: Sandbox,
+    pub hosted_ports: Vec<HostedPort>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

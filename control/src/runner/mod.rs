@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use slipway_blockstore::{Root, Volume};
-use slipway_net::{Gateway, Policy};
+use slipway_net::Policy;
 use slipway_vmm::{Exit, Machine};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -33,7 +33,6 @@ pub(crate) struct Runner {
     epoch: u32,
     incarnation: String,
     machine: Option<Launched>,
-    gateway: Option<Gateway>,
     saver: Option<AbortOnDropHandle<()>>,
     /// Its services have been shut down, so the machine cannot go back to work.
     spent: bool,
@@ -51,7 +50,6 @@ impl Runner {
             id: record.id,
             epoch: record.epoch,
             machine: None,
-            gateway: None,
             saver: None,
             spent: false,
             lost_memory: None,
@@ -144,8 +142,11 @@ impl Runner {
     fn plug(&mut self, machine: &Machine, disk: OwnedFd) -> impl Future<Output = Result<()>> + use<> {
         let disk = machine.attach_disk(disk);
         let network =
-            self.control.network.gateway(Policy::Open).map_err(Error::Network).map(|(gateway, link)| {
-                self.gateway = Some(gateway);
+            self.control.network.gateway(Policy::Deny).map_err(Error::Network).map(|(gateway, link)| {
+                // In one step, so that no change of policy falls in between.
+                self.slot.set(|held| {
+                    held.gateway.insert(Arc::new(gateway)).set_policy(held.record.network.outbound.clone())
+                });
                 machine.attach_net(link)
             });
         async {
@@ -242,8 +243,8 @@ impl Runner {
     }
 
     async fn end_machine(&mut self) -> Result<()> {
-        self.slot.set(|held| held.guest = None);
-        (self.gateway, self.spent) = (None, false);
+        self.slot.set(|held| (held.guest, held.gateway) = (None, None));
+        self.spent = false;
         match self.machine.take() {
             Some(launched) => launched.end().await,
             None => Ok(()),

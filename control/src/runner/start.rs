@@ -119,7 +119,8 @@ impl Runner {
                 (Guest { machine }, found.source, found.warm, plugged)
             }
         };
-        let start = start_of(&record);
+        let mut start = start_of(&record);
+        start.environment.variables.splice(..0, self.control.trust_variables());
         let claim = async {
             let launched = self.machine.as_mut().expect("it was found or kept above");
             launched.claim(&self.incarnation, &self.control.console_of(&self.id))
@@ -135,8 +136,13 @@ impl Runner {
             outcome => outcome?.0,
         };
         watch.lap_with(&ready);
-        let warnings =
-            ready.warnings.into_iter().take(16).map(|text| text.chars().take(500).collect()).collect();
+        let distrust = self.control.trust_authorities(&guest).await;
+        let warnings = distrust
+            .into_iter()
+            .chain(ready.warnings)
+            .take(16)
+            .map(|text| text.chars().take(500).collect())
+            .collect();
         Ok(Some((guest, StartReport { machine: source.into(), warm, phases: watch.phases, warnings })))
     }
 

@@ -50,7 +50,9 @@ pub(crate) fn run() -> io::Result<()> {
             Request::Listen { inside, outside } => serve(move |_| listen(inside, outside, &opener)),
             Request::Stdio { token, descriptor } => commands::pipe(token, descriptor),
             Request::Spawn { token, command } => serve(move |control| commands::run(token, command, control)),
-            Request::Time | Request::Addresses => Err(io::ErrorKind::InvalidInput.into()),
+            Request::Time | Request::Addresses | Request::Expose { .. } => {
+                Err(io::ErrorKind::InvalidInput.into())
+            }
         }
     })
 }

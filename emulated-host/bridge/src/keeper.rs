@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Command};
@@ -17,9 +18,9 @@ use std::time::{Duration, SystemTime};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, pidfd_open};
-use slipway_bridge::{PLAN, PROGRAMS, Plan, RUNNING_LOCK, Request, SOCKET};
+use slipway_bridge::{Address, PLAN, PROGRAMS, Plan, RUNNING_LOCK, Reply, Request, SOCKET};
 
-use crate::link::{Link, Side};
+use crate::link::{Link, Opener, Side};
 use crate::{Context, connect, serve};
 
 /// How long the machine gets to write out its files.
@@ -62,6 +63,7 @@ fn keep(plan: &Plan, children: &mut Vec<Child>) -> io::Result<()> {
     let (link, opener) = Link::new(port.try_clone()?.into(), Side::Keeper)?;
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(false)?;
+    let inward = opener.clone();
     thread::spawn(move || {
         for client in listener.incoming() {
             match client {
@@ -75,11 +77,34 @@ fn keep(plan: &Plan, children: &mut Vec<Child>) -> io::Result<()> {
         Request::Connect(address) => connect(&address),
         Request::Time => serve(|_| Ok(SystemTime::now())),
         Request::Addresses => serve(|_| slipway_bridge::local_addresses()),
+        Request::Expose { outside, inside } => {
+            let inward = inward.clone();
+            serve(move |lease| expose(outside, inside, lease, &inward))
+        }
         _ => Err(io::ErrorKind::InvalidInput.into()),
     });
     port.shutdown(Shutdown::Both)?;
     exited(qemu_pid, Some(&POWER_OFF))?;
     result
+}
+
+fn expose(outside: IpAddr, inside: SocketAddr, lease: &UnixStream, opener: &Opener) -> io::Result<()> {
+    let listener = TcpListener::bind((outside, 0)).context(outside)?;
+    listener.set_nonblocking(true)?;
+    rustix::net::sockopt::set_tcp_nodelay(&listener, true)?;
+    let request = slipway_bridge::encode(&Request::Connect(Address::Tcp(inside)))?;
+    slipway_bridge::send(lease, &Reply::Ok(listener.local_addr()?))?;
+    loop {
+        let mut waits = [PollFd::new(lease, PollFlags::IN), PollFd::new(&listener, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+        if !waits[0].revents().is_empty() {
+            return Ok(());
+        }
+        match listener.accept() {
+            Ok((client, _)) => opener.open(client.into(), request.clone()),
+            Err(_) => thread::sleep(Duration::from_millis(100)),
+        }
+    }
 }
 
 fn spawn(command: &[OsString], stdin: OwnedFd) -> io::Result<Child> {

@@ -79,6 +79,9 @@ pub enum Request {
     /// Answered with the process's id, and then its wait status. Meanwhile each byte sent is a signal for
     /// it, and the end of the stream kills it.
     Spawn { token: u128, command: Command },
+    /// For the keeper: leads connections from a free port of its own to `inside`, until this stream ends.
+    /// Answered with that port's `SocketAddr`.
+    Expose { outside: IpAddr, inside: SocketAddr },
 }
 
 /// How a [`Request`] is answered.

@@ -343,7 +343,7 @@ impl Stack {
     fn make_room(&mut self) -> bool {
         if self.connections.len() >= MAX_FLOWS
             && let Some((&id, _)) =
-                self.connections.iter().find(|(_, connection)| connection.guest_finished())
+                self.connections.iter().find(|(_, connection)| connection.is_half_closed())
         {
             self.abort(id);
         }

@@ -150,7 +150,7 @@ impl Connection {
         syn.seq == self.guest_syn
     }
 
-    pub(super) fn guest_finished(&self) -> bool {
+    pub(super) fn is_half_closed(&self) -> bool {
         self.shut_down
     }
 
