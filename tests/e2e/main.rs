@@ -11,6 +11,7 @@ mod install;
 mod lifecycle;
 mod memory;
 mod nbd;
+mod network;
 #[path = "../../images/tests/images/oci.rs"]
 mod oci;
 mod refusals;
