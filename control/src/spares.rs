@@ -9,14 +9,15 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::Control;
-use crate::guest::{Guest, START_LIMIT};
+use crate::guest::Guest;
 use crate::machines::Launched;
 use crate::templates::Key;
+use crate::{Control, Error};
 
 const TEMPLATES: usize = 4;
 /// A refill waits this long after a start, to stay out of the way of the sandbox's first command.
 const LULL: Duration = Duration::from_millis(750);
+const WARM_UP: Duration = Duration::from_secs(2);
 
 pub(crate) struct Spares {
     /// How many each template should have.
@@ -107,11 +108,12 @@ impl Control {
 
     async fn make_spare(&self, key: &Key) -> Option<Launched> {
         let spare = self.restore(key).await?;
-        // The first exchange faults in the pages that every later one uses.
-        Guest { machine: spare.machine.clone() }
-            .ask("answer", START_LIMIT, |agent| agent.ping())
-            .await
-            .ok()?;
-        Some(spare)
+        // Running a program faults in the pages that the first command will use. A shell that is missing, or
+        // waits for its disk, leaves the spare as good as any restore.
+        let guest = Guest { machine: spare.machine.clone() };
+        match guest.ask("warm up", WARM_UP, |agent| agent.warm()).await {
+            Err(Error::Ended(_) | Error::Machine(_)) => None,
+            _ => Some(spare),
+        }
     }
 }

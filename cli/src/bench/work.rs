@@ -233,9 +233,8 @@ impl Work {
             self.make(Row::Create, true, SANDBOXES, &self.minimal).await?;
             if let Some(peer) = &self.peer {
                 self.ours.spares(true).await?;
-                let waiting = peer.restore().await?;
-                // Like a spare, it has answered once before it is needed.
-                waiting.run(":ping").await.map_err(peer_failed)?;
+                // Like a spare, it has run its shell once before it is needed.
+                let waiting = greet(peer.restore().await?).await?;
                 end(self.time(Row::PeerPool, greet(waiting)).await).await?;
             }
         }

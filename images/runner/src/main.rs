@@ -1,7 +1,7 @@
 //! The least that a Firecracker guest needs in order to run a command, for `slipway bench`.
 //!
 //! As `/init` it mounts the disk, listens on vsock port 52 and then connects to the host's port 1. A request
-//! is one line: a command for bash, `:ping`, `:services` or `:freeze`. The reply is the output, then `ok` or `failed`.
+//! is one line: a command for bash, `:services` or `:freeze`. The reply is the output, then `ok` or `failed`.
 //! Run with `io FILE` it times a disk, in any guest.
 
 mod disk;
@@ -40,7 +40,6 @@ fn main() -> io::Result<()> {
         let mut line = String::new();
         BufReader::new(&stream).read_line(&mut line)?;
         let succeeded = match line.trim_end() {
-            ":ping" => true,
             ":services" => until_ready(&services).is_ok(),
             ":freeze" => sys::freeze(&File::open("/")?).is_ok(),
             line => {

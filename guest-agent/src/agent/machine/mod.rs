@@ -123,9 +123,13 @@ impl Machine {
     pub(super) fn warm(&self, commands: &Commands) -> Result {
         commands.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.stock_up())?;
         self.disk.size()?;
-        let mut command = Command::argv([format!("{INITRAMFS}/init")]);
-        command.user = Some(USUAL_UID.to_string());
-        commands.run_quietly(command).map(drop)
+        // A prepared machine has its shell in memory, and so can run it before its disk is back.
+        let command = match self.has_init.get() {
+            Some(_) => Command::shell(REHEARSAL),
+            None => Command::argv([format!("{INITRAMFS}/init")]),
+        };
+        let env = vec![("LANG".into(), "C.UTF-8".into())];
+        commands.run_quietly(Command { user: Some(USUAL_UID.to_string()), env, ..command }).map(drop)
     }
 
     pub(super) fn prepare(&self, commands: &Commands, disk_bytes: u64, user: Option<String>) -> Result {
