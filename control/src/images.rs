@@ -13,7 +13,6 @@ use slipway_blockstore::{Domain, Root};
 use slipway_images::{BuiltIn, Credentials, Defaults, MAX_IMAGE_BYTES, Progress, Pull, Step};
 use tempfile::TempDir;
 use tokio::io::{AsyncWriteExt, BufWriter};
-use tokio::sync::Semaphore;
 
 use crate::database::{now, timestamp};
 use crate::request::is_word;
@@ -22,9 +21,6 @@ use crate::{Caller, Control, Error, Refusal, Result, Sandbox, catalog, home, ids
 
 const ARCHIVE: &str = "archive";
 const DISK: &str = "disk";
-
-/// A conversion holds the names of all its files in memory, and keeps a core busy.
-static CONVERSIONS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Debug, Clone)]
 pub struct Image {
@@ -149,7 +145,6 @@ impl Control {
     /// Converts what has arrived, and stores it.
     pub async fn add_image(&self, incoming: Incoming, progress: Progress) -> Result<Image> {
         let Incoming { owner, name, source, folder } = incoming;
-        let _turn = CONVERSIONS.acquire().await;
         let (archive, disk) = (folder.path().join(ARCHIVE), folder.path().join(DISK));
         let imported = self.images.import(&archive, &disk, progress.clone()).await.map_err(refusal)?;
         home::remove_if_present(&archive)?;

@@ -95,7 +95,9 @@ impl Builder {
         let bytes = fs::metadata(&disk).at("examining", &disk)?.len();
         let id = hex::encode(ext4::uuid(&disk).at("reading", &disk)?);
         let name = format!("{}-bundle", image.name());
-        let entry = self.cache.entry(&name, &[id.as_bytes()], task, |out| {
+        // A release may change the block store's format.
+        let recipe = [id.as_bytes(), env!("CARGO_PKG_VERSION").as_bytes()];
+        let entry = self.cache.entry(&name, &recipe, task, |out| {
             task.step("packing", 90);
             slipway_blockstore::Bundle::build(&disk, &out.join("bundle")).map(drop).map_err(Error::Pack)
         })?;

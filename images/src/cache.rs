@@ -50,18 +50,16 @@ impl Cache {
             return Ok(entry);
         }
 
-        let partial = work.join(&name);
-        if partial.exists() {
-            fs::remove_dir_all(&partial).at("removing", &partial)?;
-        }
-        fs::create_dir(&partial).at("creating", &partial)?;
+        // A builder that was killed can leave a child behind, still writing. So each attempt has a folder of
+        // its own, and what one removal misses is left to the next.
+        let attempts = work.join(&name);
+        let _ = fs::remove_dir_all(&attempts);
+        let partial = attempts.join(std::process::id().to_string());
+        fs::create_dir_all(&attempts).and_then(|()| fs::create_dir(&partial)).at("creating", &partial)?;
         let result = build(&partial)
             .and_then(|()| sync_tree(&partial).at("syncing", &partial))
             .and_then(|()| fs::rename(&partial, &entry).at("renaming", &partial));
-        if result.is_err() {
-            // What this leaves, the next attempt removes.
-            let _ = fs::remove_dir_all(&partial);
-        }
+        let _ = fs::remove_dir_all(&attempts);
         result.map(|()| entry)
     }
 }

@@ -3,15 +3,21 @@
 //! The formatter and the emulator come this way too, so that their versions do not depend on the host's.
 
 use std::collections::VecDeque;
+use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Command, Stdio};
+
+use tempfile::NamedTempFile;
 
 use crate::Settings;
 use crate::error::{At, Error};
 use crate::progress::Task;
 
 pub(crate) const SUITE: &str = "trixie";
+/// The users of a build cannot enter a `TMPDIR` that is this user's alone.
+const PUBLIC_TEMPORARY: &str = "/var/tmp";
 
 /// The start of a line that mmdebstrap logs, what to call that phase, and how far along it is.
 const PHASES: [(&str, &str, u8); 6] = [
@@ -25,7 +31,7 @@ const PHASES: [(&str, &str, u8); 6] = [
 
 /// Extracts packages and their dependencies into a folder. None of their scripts run.
 pub(crate) fn extract(settings: &Settings, packages: &str, into: &Path, task: &Task) -> Result<Tools, Error> {
-    let mut command = mmdebstrap(settings);
+    let (mut command, _authorities) = mmdebstrap(settings)?;
     command
         .args(["--mode=chrootless", "--skip=check/chrootless", "--variant=extract", "--format=directory"])
         .args(["--aptopt=APT::Sandbox::User \"root\"", "--skip=setup/mknod", "--include", packages, SUITE])
@@ -43,11 +49,10 @@ pub(crate) fn install(
     task: &Task,
     consume: impl FnOnce(&mut ChildStdout) -> Result<(), Error> + Send,
 ) -> Result<(), Error> {
-    let mut command = mmdebstrap(settings);
+    let (mut command, _authorities) = mmdebstrap(settings)?;
     if !rustix::process::geteuid().is_root() {
         check_user_namespace()?;
-        // The namespace's users cannot enter the folders that are this user's alone.
-        command.arg("--mode=unshare").env("TMPDIR", "/var/tmp").current_dir("/");
+        command.arg("--mode=unshare").env("TMPDIR", PUBLIC_TEMPORARY).current_dir("/");
     }
     command
         .args(options)
@@ -66,16 +71,27 @@ fn check_user_namespace() -> Result<(), Error> {
     Err(Error::NoUserNamespace(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
 }
 
-fn mmdebstrap(settings: &Settings) -> Command {
+/// The file must be kept until the command has run.
+fn mmdebstrap(settings: &Settings) -> Result<(Command, Option<NamedTempFile>), Error> {
     let mut command = Command::new("mmdebstrap");
     command.env("LC_ALL", "C.UTF-8").arg("--architectures=amd64");
     if let Some(proxy) = &settings.proxy {
         command.env("http_proxy", proxy).env("https_proxy", proxy);
     }
-    if let Some(file) = &settings.ca_file {
-        command.arg(format!("--aptopt=Acquire::https::CaInfo \"{}\"", file.display()));
+    let authorities = settings.ca_file.as_deref().map(all_authorities).transpose()?;
+    if let Some(file) = &authorities {
+        command.arg(format!("--aptopt=Acquire::https::CaInfo \"{}\"", file.path().display()));
     }
-    command
+    Ok((command, authorities))
+}
+
+/// apt takes one file in place of the system's, and reads it as another user.
+fn all_authorities(extra: &Path) -> Result<NamedTempFile, Error> {
+    let system = fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
+    let all = [system, fs::read(extra).at("reading", extra)?].join(&b'\n');
+    let file = NamedTempFile::new_in(PUBLIC_TEMPORARY).at("creating a file in", PUBLIC_TEMPORARY)?;
+    fs::write(&file, all).and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644))).at("writing", &file)?;
+    Ok(file)
 }
 
 fn not_started(source: io::Error) -> Error {

@@ -22,6 +22,9 @@ const BLOCK: u64 = 4096;
 const GROUP: u64 = 128 << 20;
 const JOURNAL: u64 = 64 << 20;
 const BYTES_PER_INODE: u64 = 16384;
+/// mke2fs searches a folder from its start for each name that it adds: 20,000 names in one take it 15 s. All
+/// folders together may cost as much as one of this size.
+const MAX_FOLDER: u64 = 100_000;
 /// All of a file's attributes share one block.
 const MAX_ATTRIBUTE: usize = 4000;
 
@@ -35,6 +38,9 @@ impl Builder {
     pub(crate) fn format(&self, tree: &Tree, disk: &Path, task: &Task) -> Result<u64, Error> {
         let tools = self.tools("e2fsprogs", "e2fsprogs,libarchive13t64", &task.part(0..30))?;
         task.step("writing the file system", 30);
+        if tree.folder_sizes().map(|names| names * names).sum::<u64>() > MAX_FOLDER.pow(2) {
+            return Err(bad(format!("the image's folders are too large: the limit is {MAX_FOLDER} names in one")));
+        }
         let bytes = size(tree)?;
         File::create_new(disk).and_then(|file| file.set_len(bytes)).at("creating", disk)?;
         populate(&tools, tree, disk)?;

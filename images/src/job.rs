@@ -10,10 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::error::{At, Error};
 use crate::{BUILDER_SOCKET, Builder, BuiltIn, Progress, Step};
+
+/// An import holds the names of all its files in memory, and keeps a core busy.
+static IMPORTS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Job {
@@ -35,11 +38,16 @@ impl Job {
     pub(crate) async fn run_here(self, builder: Arc<Builder>, progress: Progress) -> Result<Value, Error> {
         let task =
             move |image: BuiltIn, progress: &Progress| progress.task(format!("image {}", image.name()));
+        let turn = match self {
+            Self::Import { .. } => IMPORTS.acquire().await.ok(),
+            _ => None,
+        };
         crate::blocking(move || match self {
             Self::Kernel => value(builder.kernel(&progress.task("the kernel"))?),
             Self::BuiltIn(image) => value(builder.built_in(image, &task(image, &progress))?),
             Self::BuiltInDisk(image) => value(builder.built_in_disk(image, &task(image, &progress))?),
             Self::Import { archive, disk } => {
+                let _turn = turn;
                 value(builder.import(&archive, &disk, &progress.task("the image"))?)
             }
         })

@@ -281,6 +281,14 @@ impl Tree {
         None
     }
 
+    /// How many names each folder has.
+    pub(crate) fn folder_sizes(&self) -> impl Iterator<Item = u64> {
+        self.nodes.iter().filter_map(|node| match &node.kind {
+            Kind::Folder(children) => Some(children.len() as u64),
+            _ => None,
+        })
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         !self.nodes.iter().any(|node| matches!(node.kind, Kind::File { .. }))
     }

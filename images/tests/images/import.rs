@@ -78,9 +78,14 @@ async fn a_bad_archive_is_refused_with_its_reason() {
     let whole = Tar::new().file("file", [1; 5000]).bytes();
     let mut bad_checksum = gzip(&whole);
     *bad_checksum.iter_mut().nth_back(5).unwrap() ^= 1;
+    let (mut crowded, mut empty) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    empty.set_size(0);
+    empty.set_mode(0);
+    (0..=100_000).for_each(|name| crowded.append_data(&mut empty, name.to_string(), &[][..]).unwrap());
     let tar = Tar::new;
     let cases = [
         (Vec::new(), "no files"),
+        (crowded.into_inner().unwrap(), "100000 names"),
         (b"plain text\n".repeat(100), "not a tar"),
         (b"\xfd7zXZ\0".repeat(100), "only gzip and zstd"),
         (whole[..3000].to_vec(), "cut short"),
