@@ -24,6 +24,10 @@ bench:
 	scripts/install-prerequisites test
 	cargo bench --workspace
 
-# Far more seeded cases than the tests run.
+# The seeded tests of hostile input, for longer, and from a new seed unless SEED gives one.
+SEED := $(shell date +%s)
 fuzz:
-	SLIPWAY_FUZZ_CASES=20000 cargo test --release -p slipway-vmm --lib fuzz -- --nocapture
+	scripts/install-prerequisites test
+	SLIPWAY_FUZZ_SEED=$(SEED) SLIPWAY_FUZZ_CASES=20000 SLIPWAY_FUZZ_ROUNDS=1000000 \
+		FUZZ_SEED=$(SEED) FUZZ_ROUNDS=100000 \
+		cargo test --release --workspace -- --nocapture fuzz random_damage mangled_replies

@@ -90,7 +90,9 @@ fn all_authorities(extra: &Path) -> Result<NamedTempFile, Error> {
     let system = fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
     let all = [system, fs::read(extra).at("reading", extra)?].join(&b'\n');
     let file = NamedTempFile::new_in(PUBLIC_TEMPORARY).at("creating a file in", PUBLIC_TEMPORARY)?;
-    fs::write(&file, all).and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644))).at("writing", &file)?;
+    fs::write(&file, all)
+        .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)))
+        .at("writing", &file)?;
     Ok(file)
 }
 

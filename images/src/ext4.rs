@@ -39,7 +39,9 @@ impl Builder {
         let tools = self.tools("e2fsprogs", "e2fsprogs,libarchive13t64", &task.part(0..30))?;
         task.step("writing the file system", 30);
         if tree.folder_sizes().map(|names| names * names).sum::<u64>() > MAX_FOLDER.pow(2) {
-            return Err(bad(format!("the image's folders are too large: the limit is {MAX_FOLDER} names in one")));
+            return Err(bad(format!(
+                "the image's folders are too large: the limit is {MAX_FOLDER} names in one"
+            )));
         }
         let bytes = size(tree)?;
         File::create_new(disk).and_then(|file| file.set_len(bytes)).at("creating", disk)?;

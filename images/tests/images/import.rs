@@ -54,7 +54,7 @@ async fn a_root_tar_keeps_owners_modes_links_and_attributes() {
         disk.ask("ea_get -V /setuid security.capability").as_bytes(),
         [&capability[..], b"\n"].concat()
     );
-    assert!(disk.ask(r#"ea_list "/odd "" name""#).contains(r#"user.a "note" (4) = "text""#));
+    assert_eq!(disk.ask(r#"ea_get -V "/odd "" name" "user.a ""note""""#).trim_end(), "text");
     assert_eq!(disk.read("/near"), "far");
     assert_eq!(disk.read(&format!("\"/{long}\"")), "far");
     assert_eq!(disk.read("/untidy"), target);
