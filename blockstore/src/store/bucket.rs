@@ -10,7 +10,9 @@ use futures::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
+use object_store::{
+    Certificate, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+};
 
 use crate::files::Files;
 use crate::{Error, Event, Result};
@@ -22,6 +24,33 @@ pub struct Bucket {
     folder: Option<PathBuf>,
     remote: bool,
     files: Files,
+}
+
+/// How a remote bucket is reached, beside what the `AWS_*` variables say.
+#[derive(Debug, Default, Clone)]
+pub struct Access {
+    /// Without an access key, ask the machine's metadata service or its container's for credentials.
+    pub instance_credentials: bool,
+    /// The URL of an HTTP proxy.
+    pub proxy: Option<String>,
+    /// Certificate authorities in PEM, trusted beside the system's.
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Access {
+    fn client(&self) -> Result<ClientOptions> {
+        // An endpoint is plain HTTP only if its URL says so, and every object is encrypted.
+        let mut client = ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(300));
+        if let Some(proxy) = &self.proxy {
+            client = client.with_proxy_url(proxy);
+        }
+        let Some(file) = &self.ca_file else { return Ok(client) };
+        let pem = std::fs::read(file).map_err(Error::file("reading certificate authorities from", file))?;
+        let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+        let found =
+            found.ok_or_else(|| Error::Invalid(format!("{} holds no PEM certificate", file.display())))?;
+        Ok(found.into_iter().fold(client, ClientOptions::with_root_certificate))
+    }
 }
 
 fn failed(action: &'static str, name: &str) -> impl FnOnce(object_store::Error) -> Error {
@@ -50,11 +79,11 @@ impl Bucket {
     }
 
     /// A folder, or `s3://bucket/prefix` set up by the `AWS_*` entries of `vars`. Without an access key among
-    /// them it refuses, unless `instance_credentials` lets it ask the machine's metadata service.
+    /// them it refuses, unless `access` allows instance credentials.
     pub fn open(
         location: &str,
         vars: impl IntoIterator<Item = (String, String)>,
-        instance_credentials: bool,
+        access: &Access,
     ) -> Result<Self> {
         let invalid =
             |why: &dyn std::fmt::Display| Error::Invalid(format!("cannot use the bucket {location}: {why}"));
@@ -66,9 +95,7 @@ impl Bucket {
         // Reads retry above this, and a save is queued for later, so a request gives up soon.
         let retry =
             RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(5), ..Default::default() };
-        // An endpoint is plain HTTP only if its URL says so, and every object is encrypted.
-        let client = ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(300));
-        let mut builder = AmazonS3Builder::new().with_client_options(client).with_retry(retry);
+        let mut builder = AmazonS3Builder::new().with_client_options(access.client()?).with_retry(retry);
         for (key, value) in
             vars.into_iter().filter(|(key, value)| key.starts_with("AWS_") && !value.is_empty())
         {
@@ -77,9 +104,9 @@ impl Bucket {
             }
         }
         let has = |setting| builder.get_config_value(&setting).is_some();
-        if !(instance_credentials || has(Setting::AccessKeyId) && has(Setting::SecretAccessKey)) {
+        if !(access.instance_credentials || has(Setting::AccessKeyId) && has(Setting::SecretAccessKey)) {
             return Err(invalid(
-                &"set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or allow instance credentials",
+                &"set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or turn on instance_credentials",
             ));
         }
         let builder = builder.with_bucket_name(name).with_disable_bulk_delete(true);

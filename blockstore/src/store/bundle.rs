@@ -140,6 +140,7 @@ impl Store {
 
     /// Puts a bundle's pack in the bucket. Gives its path if that was done by a link, which is not synced yet.
     async fn place_pack(&self, source: PathBuf, info: PackInfo) -> Result<Option<PathBuf>> {
+        self.still_owner().await?;
         let name = object_name(&info);
         let seal = self.0.keys.seal(info.domain, info.id, IfAbsent::Make).await?;
         let target = self.0.bucket.path(&name).filter(|_| !seal.is_encrypted());

@@ -123,6 +123,21 @@ fn read_key(path: PathBuf, bucket_has_one: bool) -> Result<Key> {
     key.map_err(|_| Error::Invalid(format!("{} does not hold a master key of 64 hex digits", path.display())))
 }
 
+impl Bucket {
+    /// Checks the key in `file` against this bucket, if the bucket has ever been given one. It changes nothing.
+    pub async fn verify_key(&self, file: &std::path::Path) -> Result<()> {
+        if self.size(CHECK).await?.is_some() {
+            self.master_key(file).await?;
+        }
+        Ok(())
+    }
+
+    /// The master key in `file` as 64 hex digits, checked against this bucket. It is made if neither has one.
+    pub async fn master_key(&self, file: &std::path::Path) -> Result<String> {
+        Keys::new(self.clone(), file.into(), true).load_master().await.map(hex::encode)
+    }
+}
+
 impl Store {
     /// The master key as 64 hex digits, checked against the bucket.
     pub async fn export_key(&self) -> Result<String> {

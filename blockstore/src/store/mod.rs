@@ -33,7 +33,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use self::bucket::Bucket;
+pub use self::bucket::{Access, Bucket};
 pub use self::bundle::Bundle;
 use self::cache::Cache;
 pub use self::catalog::{Catalog, HostId, ListedPack, PackInfo, SaveId, Ticket};
@@ -114,6 +114,8 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     config: Config,
     host: HostId,
+    /// The term in which the bucket was first seen to be this catalog's.
+    term: OnceLock<u64>,
     bucket: Bucket,
     catalog: Arc<dyn Catalog>,
     keys: Keys,
@@ -143,6 +145,7 @@ impl Store {
             let bucket = config.bucket.watched(files.clone());
             let inner = Inner {
                 host,
+                term: OnceLock::new(),
                 keys: Keys::new(bucket.clone(), config.key_file.clone(), config.encrypt),
                 packs: Packs::default(),
                 cache: Cache::open(config.folder.join("cache"), config.cache_bytes, files.clone())?,

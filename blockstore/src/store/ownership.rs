@@ -13,9 +13,11 @@ use super::packs::{object_name, parse_object_name};
 use super::{Bucket, Catalog, Config, PackInfo, Store, Ticket, Workers};
 use crate::format::ids::random;
 use crate::format::pack::Layout;
-use crate::{Error, ErrorKind, PackId, Result};
+use crate::{Error, ErrorKind, PackId, Result, Root};
 
 const REMEDY: &str = "use another bucket, or take this one over with a restore";
+/// In place of an owner, before the location that a store was moved to.
+const MOVED: &str = "moved to ";
 
 /// The newest term of a bucket, and its owner.
 async fn owner(bucket: &Bucket, keys: &Keys) -> Result<Option<(u64, Vec<u8>)>> {
@@ -43,59 +45,89 @@ async fn begin_term(bucket: &Bucket, keys: &Keys, term: u64, identity: &str) -> 
     }
 }
 
+fn refuse_moved(owner: &[u8]) -> Result<()> {
+    match owner.strip_prefix(MOVED.as_bytes()).map(String::from_utf8_lossy) {
+        Some(location) => Err(Error::NotOwner(format!("the store was moved to {location}; use that bucket"))),
+        None => Ok(()),
+    }
+}
+
 impl Store {
     async fn identity(&self) -> Result<String> {
         self.0.catalog.identity(&hex::encode(random::<16>())).await.map_err(Error::Catalog)
     }
 
-    /// Whether the bucket is this catalog's, or `None` if it is nobody's.
-    async fn is_owner(&self) -> Result<Option<bool>> {
+    /// Whether the bucket is this catalog's, or else nobody's. It is an error if it is another's.
+    async fn is_claimed(&self) -> Result<bool> {
         let (identity, owner) = tokio::try_join!(self.identity(), owner(&self.0.bucket, &self.0.keys))?;
-        Ok(owner.map(|(_, owner)| owner == identity.as_bytes()))
+        let Some((term, owner)) = owner else { return Ok(false) };
+        refuse_moved(&owner)?;
+        if owner != identity.as_bytes() {
+            return Err(Error::NotOwner(format!("another home made it or has taken it over; {REMEDY}")));
+        }
+        self.0.term.get_or_init(|| term);
+        Ok(true)
     }
 
     /// Fails unless the bucket is this catalog's now. Another home can take it over at any time.
     pub async fn verify_owner(&self) -> Result<()> {
-        self.judge(self.is_owner().await?)
-    }
-
-    fn judge(&self, is_owner: Option<bool>) -> Result<()> {
-        match is_owner {
-            Some(true) => Ok(()),
-            Some(false) => {
-                Err(Error::NotOwner(format!("another home made it or has taken it over; {REMEDY}")))
-            }
-            None => Err(Error::NotOwner(
+        match self.is_claimed().await? {
+            true => Ok(()),
+            false => Err(Error::NotOwner(
                 "it holds no store, yet the database lists packs; check the bucket's name".into(),
             )),
         }
     }
 
+    /// Fails if the bucket has been taken over. It takes one small request, so it suits every write.
+    pub async fn still_owner(&self) -> Result<()> {
+        match self.0.term.get() {
+            Some(term) if self.0.bucket.size(&format!("owner/{}", term + 1)).await?.is_none() => Ok(()),
+            _ => self.verify_owner().await,
+        }
+    }
+
     pub(super) async fn claim(&self) -> Result<()> {
-        match self.is_owner().await {
-            Ok(None) if self.list_packs(None).await?.is_empty() => {
-                begin_term(&self.0.bucket, &self.0.keys, 0, &self.identity().await?).await
-            }
-            Err(error)
-                if error.kind() == ErrorKind::Unavailable && !self.list_packs(None).await?.is_empty() =>
-            {
-                tracing::warn!(
-                    error = error.report(),
-                    "the bucket does not answer; going on with what is local"
-                );
+        let is_new = async || self.list_packs(None).await.map(|packs| packs.is_empty());
+        match self.is_claimed().await {
+            Ok(true) => Ok(()),
+            Ok(false) if is_new().await? => {
+                begin_term(&self.0.bucket, &self.0.keys, 0, &self.identity().await?).await?;
+                self.0.term.get_or_init(|| 0);
                 Ok(())
             }
-            is_owner => self.judge(is_owner?),
+            Ok(false) => self.verify_owner().await,
+            Err(error) if error.kind() == ErrorKind::Unavailable && !is_new().await? => {
+                let error = error.report();
+                tracing::warn!(error, "the bucket does not answer; going on with what is local");
+                Ok(())
+            }
+            Err(error) => Err(error),
         }
+    }
+
+    /// Fails, having changed nothing, unless the bucket holds a store and the key is its key. Gives its term.
+    pub async fn restorable(config: &Config) -> Result<u64> {
+        let keys = Keys::new(config.bucket.clone(), config.key_file.clone(), config.encrypt);
+        let Some((term, owner)) = owner(&config.bucket, &keys).await? else {
+            return Err(Error::Invalid("the bucket holds no store to restore".into()));
+        };
+        refuse_moved(&owner)?;
+        config.bucket.verify_key(&config.key_file).await.map(|()| term)
+    }
+
+    /// After [`Store::copy_to`], keeps this bucket from being used by mistake. Its objects stay.
+    pub async fn retire(&self, moved_to: &str) -> Result<()> {
+        self.verify_owner().await?;
+        let term = self.0.term.get().expect("the owner was just verified");
+        begin_term(&self.0.bucket, &self.0.keys, term + 1, &format!("{MOVED}{moved_to}")).await
     }
 
     /// Takes a bucket over from any earlier home, and adds the packs that it holds to `catalog`. Rebuild the
     /// roots from the records before the first collection.
     pub async fn restore(config: Config, catalog: Arc<dyn Catalog>) -> Result<Self> {
+        let term = Self::restorable(&config).await?;
         let store = Self::load(config, catalog).await?;
-        let Some((term, _)) = owner(&store.0.bucket, &store.0.keys).await? else {
-            return Err(Error::Invalid("the bucket holds no store to restore".into()));
-        };
         begin_term(&store.0.bucket, &store.0.keys, term + 1, &store.identity().await?).await?;
         store.rebuild_catalog().await?;
         Ok(store)
@@ -124,6 +156,15 @@ impl Store {
             }
         }
         ticket.release().await;
+        Ok(())
+    }
+
+    /// Fails if a pack that `root` names is gone. It reads only the top of the tree.
+    pub async fn verify_present(&self, root: Root) -> Result<()> {
+        let Some(top) = root.top else { return Ok(()) };
+        for &(pack, _) in &self.uncached_node(top).await?.packs {
+            self.pack_info(pack).await?;
+        }
         Ok(())
     }
 

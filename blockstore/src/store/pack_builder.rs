@@ -112,7 +112,9 @@ impl PackBuilder {
 
     async fn begin(&self) -> Result<Draft> {
         let id = PackId(random());
-        let seal = Arc::new(self.store.0.keys.seal(self.domain, id, IfAbsent::Make).await?);
+        // A pack from a superseded home would keep the new owner from ever collecting.
+        let seal = self.store.0.keys.seal(self.domain, id, IfAbsent::Make);
+        let seal = Arc::new(tokio::try_join!(seal, self.store.still_owner())?.0);
         let cached = self.seed_cache.then(|| self.store.0.cache.entry(id, 0, None));
         Ok(Draft {
             id,

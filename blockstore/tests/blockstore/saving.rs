@@ -155,6 +155,6 @@ async fn bad_input_is_refused_by_name() {
         newer.to_string(),
         "the snapshot's root has format version 2, and this release reads version 1"
     );
-    let refused = Bucket::open("s3://bucket/prefix", [], false).unwrap_err().to_string();
+    let refused = Bucket::open("s3://bucket/prefix", [], &Default::default()).unwrap_err().to_string();
     assert!(refused.contains("AWS_ACCESS_KEY_ID"), "{refused}");
 }
