@@ -80,7 +80,11 @@ async fn admit(State(control): State<Arc<Control>>, mut request: Request, next: 
             })?;
         let caller = control.authenticate(token.trim()).await?;
         request.extensions_mut().insert(caller);
+        let changes = !request.method().is_safe();
         let response = next.run(request).await;
+        if changes {
+            control.record_soon();
+        }
         tracing::debug!(status = response.status().as_u16(), took = ?began.elapsed());
         Ok::<_, ApiError>(response)
     };

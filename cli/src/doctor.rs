@@ -22,7 +22,7 @@ pub(crate) struct Doctor {
 
 #[derive(Serialize, PartialEq, Clone, Copy)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+pub(crate) enum Verdict {
     Ok,
     Warning,
     Failed,
@@ -49,6 +49,7 @@ impl Doctor {
                 ("memory", memory()),
                 ("space in the home", space(config.home.path())),
                 ("space in the cache", space(&config.cache)),
+                ("bucket", crate::bucket::examine(&config).await),
                 ("daemon", daemon().await?),
             ],
         };

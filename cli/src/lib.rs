@@ -3,6 +3,7 @@
 //! What a verb makes or reports goes to standard output; progress and notices go to standard error.
 
 mod bench;
+mod bucket;
 mod client;
 mod copy;
 mod create;

@@ -147,7 +147,8 @@ impl Extend {
 #[derive(clap::Args)]
 pub(crate) struct Wait {
     id: String,
-    /// ready (commands work), services (the init has finished starting) or stopped
+    /// ready (commands work), services (the init has finished starting), hydrated (the whole disk is on its
+    /// host) or stopped
     #[arg(long = "for", value_name = "GOAL", default_value = "ready", value_parser = goal)]
     goal: Goal,
     /// Give up after this long

@@ -76,6 +76,8 @@ impl Serve {
             return here(config, listener, visitors, None, reporter).await;
         }
         config.hypervisor = choose(config.hypervisor, reporter)?;
+        // Bad settings are refused before an emulated host is booted for them.
+        config.open_bucket()?;
         config.home.create()?;
         let claim = Claim::take(&config.home).await?;
         let listener = listen(&config, self.listen.or(config.settings.listen), reporter).await?;
@@ -84,6 +86,7 @@ impl Serve {
             None => bind_kept_port(&config, "hosting-port", reporter).await?,
         };
         let visitors = Visitors::new(&mut config, public)?;
+        config.key_warning().into_iter().for_each(|warning| reporter.tell(News::Notice(warning)));
         match config.hypervisor {
             Hypervisor::Emulated => inside(config, listener, visitors, &claim, reporter).await,
             _ => here(config, listener, visitors, Some(&claim), reporter).await,
@@ -233,10 +236,8 @@ async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<Emul
     }
     if !config.key_file.starts_with(config.home.path()) {
         if !config.key_file.exists() {
-            return Err(Error::Daemon(format!(
-                "SLIPWAY_KEY_FILE names {}, which does not exist",
-                config.key_file.display()
-            )));
+            // It could not be made from inside.
+            config.master_key().await?;
         }
         machine.shares.push(Share::Copy(config.key_file.clone()));
     }
@@ -249,7 +250,11 @@ async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<Emul
             percent: step.percent,
         });
     });
-    Ok(EmulatedHost::start(machine, &config.images(), progress).await?)
+    let host = EmulatedHost::start(machine, &config.images(), progress).await?;
+    for server in config.loopback_servers() {
+        host.relay_inward(server).await?;
+    }
+    Ok(host)
 }
 
 /// Runs the daemon in the emulated host, with its port, log and signals brought out here.

@@ -110,6 +110,7 @@ fn describe(sandbox: &Sandbox) -> String {
         ("save failing", sandbox.save_error.clone()),
         ("disk expires", sandbox.data_expires_at.map(moment)),
         ("disk expired", sandbox.data_expired_at.map(moment)),
+        ("hydrated", sandbox.hydration_percent.map(|percent| format!("{percent}%"))),
         ("last start", sandbox.last_start.as_ref().map(start)),
     ];
     table(facts.into_iter().filter_map(|(name, value)| Some([name.into(), value?])))

@@ -134,6 +134,7 @@ impl Change {
         self.transaction.commit().await?;
         self.control.follow(sandbox);
         self.control.alarm.no_later_than(sandbox.due_at);
+        self.control.record_soon();
         Ok(self.sandbox)
     }
 }

@@ -75,6 +75,12 @@ pub struct Settings {
     /// How long after a delete, or the end of a snapshot's life, its blocks are collected.
     #[serde(deserialize_with = "units::duration")]
     pub collect_after: Duration,
+    /// Lets S3 be reached with the machine's own credentials, when no access key is set.
+    pub instance_credentials: bool,
+    /// The URL of an HTTP proxy, for image builds and the bucket.
+    pub proxy: Option<String>,
+    /// Certificate authorities in PEM, trusted beside the system's. A relative path starts at the home.
+    pub ca_file: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -96,6 +102,9 @@ impl Default for Settings {
             unsaved_limit: None,
             disk_reserve: None,
             collect_after: Duration::from_secs(300),
+            instance_credentials: false,
+            proxy: None,
+            ca_file: None,
         }
     }
 }

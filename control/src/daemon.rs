@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
-use slipway_blockstore::{Bucket, Store};
+use slipway_blockstore::Store;
+
 use slipway_vmm::Launcher;
 
 use crate::catalog::SqlCatalog;
-use crate::config::variables_starting;
+
 use crate::machines::UNCLAIMED;
 use crate::spares::Spares;
 use crate::templates::Templates;
@@ -41,13 +42,8 @@ impl Control {
         let launcher =
             (config.hypervisor != Hypervisor::None).then(|| Launcher::new("/proc/self/exe")).transpose()?;
         let headroom = crate::headroom::Headroom::open(&home.path().join("headroom"))?;
+        let store = config.store()?;
         let database = database::open_sqlite(&home.database()).await?;
-        let bucket = Bucket::open(&config.bucket, variables_starting("AWS_"), false)?;
-        let mut store = slipway_blockstore::Config::new(home.store(), bucket);
-        store.key_file = config.key_file.clone();
-        store.cache_bytes = config.settings.cache_size.unwrap_or(store.cache_bytes);
-        store.unsaved_bytes = config.settings.unsaved_limit.unwrap_or(store.unsaved_bytes);
-        store.reserve_bytes = config.settings.disk_reserve.unwrap_or(store.reserve_bytes);
         let control = Arc::new(Self {
             host: host_id(&config)?,
             store: Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?,
@@ -64,6 +60,7 @@ impl Control {
             spares: Spares::new(config.settings.spares),
             starts: Default::default(),
             slots: Default::default(),
+            recorder: Default::default(),
             locks: Default::default(),
             disks: Default::default(),
             upkeep: Default::default(),
@@ -74,6 +71,7 @@ impl Control {
             config,
             _lock: lock,
         });
+        control.begin_recording().await?;
         control.admit_operator().await?;
         control.prune_origins().await?;
         crate::images::clear_imports(&control.config.home.imports())?;
@@ -187,12 +185,13 @@ impl Control {
     }
 
     /// Call it last. Sandboxes that still run carry on, for the next daemon to take up.
-    pub async fn close(&self) {
+    pub async fn close(self: &Arc<Self>) {
         self.closing.store(true, Ordering::SeqCst);
         self.spares.clear().await;
         if let Err(error) = self.stop_all_disks().await {
             tracing::error!("{}", describe(&error));
         }
+        self.finish_recording().await;
         self.store.close().await;
         self.database.close().await;
     }

@@ -20,6 +20,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("packs", include_str!("../migrations/packs.sql")),
     ("images", include_str!("../migrations/images.sql")),
     ("disks", include_str!("../migrations/disks.sql")),
+    ("recovery", include_str!("../migrations/recovery.sql")),
 ];
 
 pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {
@@ -37,6 +38,7 @@ pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {
         .connect(&format!("sqlite://{}?mode=rwc", path.path()))
         .await?;
     migrate(&pool).await?;
+    crate::recovery::make_triggers(&pool).await?;
     Ok(pool)
 }
 

@@ -7,6 +7,7 @@
 mod accounts;
 mod admission;
 mod browse;
+mod bucket;
 mod catalog;
 mod change;
 mod config;
@@ -18,6 +19,7 @@ mod guest;
 mod headroom;
 pub mod home;
 mod hosting;
+mod hydration;
 pub mod ids;
 mod images;
 mod lifecycle;
@@ -29,6 +31,7 @@ mod memory_image;
 mod network;
 mod origins;
 mod rehearsal;
+mod recovery;
 mod request;
 mod retention;
 mod rollback;
@@ -61,6 +64,7 @@ pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
 pub use network::{NetworkChange, NetworkRules};
+pub use recovery::{Loss, Restored, restore};
 pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
 pub use rollback::RolledBack;
 pub use roots::Holder;
@@ -93,6 +97,7 @@ pub struct Control {
     spares: spares::Spares,
     starts: admission::Starts,
     slots: slot::Slots,
+    recorder: recovery::Recorder,
     locks: change::Locks,
     disks: disks::Disks,
     upkeep: upkeep::Upkeep,

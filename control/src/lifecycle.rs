@@ -114,6 +114,7 @@ impl Control {
             .execute(&mut *change.transaction)
             .await?;
         change.commit().await?;
+        self.acknowledge(&format!("{} was deleted", deletion.target)).await?;
         Ok(deletion)
     }
 

@@ -162,6 +162,12 @@ impl Control {
         }
         let read =
             |row: &sqlx::any::AnyRow| Ok(serde_json::from_str(&sqlx::Row::try_get::<String, _>(row, 0)?)?);
-        select.page(&self.database, paging, read, |sandbox: &Sandbox| (sandbox.created_at, &sandbox.id)).await
+        let mut page = select
+            .page(&self.database, paging, read, |sandbox: &Sandbox| (sandbox.created_at, &sandbox.id))
+            .await?;
+        for sandbox in &mut page.items {
+            sandbox.hydration = self.slot(&sandbox.id).and_then(|slot| slot.record().hydration);
+        }
+        Ok(page)
     }
 }

@@ -155,6 +155,9 @@ pub struct Sandbox {
     pub due_at: Option<Timestamp>,
     /// When it lost its disk.
     pub data_expired_at: Option<Timestamp>,
+    /// How much of the disk its host has, while it runs. This is not stored.
+    #[serde(skip)]
+    pub hydration: Option<slipway_blockstore::Hydration>,
 }
 
 impl Sandbox {
@@ -193,6 +196,7 @@ impl Sandbox {
             stopped_at: None,
             due_at: None,
             data_expired_at: None,
+            hydration: None,
         }
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct Slot(watch::Sender<Held>, Arc<tokio::sync::Mutex<()>>);
 
 impl Slot {
     pub(crate) fn record(&self) -> Sandbox {
-        self.0.borrow().record.clone()
+        self.0.borrow().live_record()
     }
 
     pub(crate) fn read<T>(&self, read: impl FnOnce(&Held) -> T) -> T {

@@ -20,6 +20,8 @@ pub enum Goal {
     Ready,
     /// The image's init has finished starting.
     Services,
+    /// The whole disk is on its host.
+    Hydrated,
     /// The disk is safely stored, and the machine is gone.
     Stopped,
 }
@@ -121,6 +123,13 @@ impl Control {
                 biased;
                 () = slot.until_record(|record| !record.state.is_active()) => return Err(not_running(&slot.record())),
                 answer = guest.agent()?.wait_services() => answer?,
+            }
+        }
+        if goal == Goal::Hydrated {
+            tokio::select! {
+                biased;
+                () = slot.until_record(|record| !record.state.is_active()) => return Err(not_running(&slot.record())),
+                hydrated = slot.hydrated(progress) => hydrated?,
             }
         }
         Ok(slot.record())

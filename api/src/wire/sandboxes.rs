@@ -42,6 +42,10 @@ pub struct Sandbox {
     pub stored_up_to: Option<Timestamp>,
     /// Why the last attempt to save failed.
     pub save_error: Option<String>,
+    /// Whether it is running with its whole disk on its host. Until then, blocks are fetched as they are read.
+    pub hydrated: bool,
+    /// How much of the disk is there, while it runs.
+    pub hydration_percent: Option<u8>,
     pub ttl_seconds: Option<u32>,
     /// When it will be stopped.
     pub archive_after: Option<Timestamp>,
@@ -59,6 +63,7 @@ pub struct Sandbox {
 
 impl From<slipway_control::Sandbox> for Sandbox {
     fn from(mut sandbox: slipway_control::Sandbox) -> Self {
+        let hydration_percent = sandbox.hydration.map(|hydration| hydration.percent());
         Self {
             memory_saved: sandbox.saved_memory().is_some(),
             ip: sandbox.address().to_string(),
@@ -80,6 +85,8 @@ impl From<slipway_control::Sandbox> for Sandbox {
             snapshot_completed_at: sandbox.saved_at,
             stored_up_to: sandbox.saved_at,
             save_error: sandbox.save_error,
+            hydrated: hydration_percent == Some(100),
+            hydration_percent,
             ttl_seconds: sandbox.ttl_seconds,
             archive_after: sandbox.stop_at,
             stop: sandbox.stops.pop(),

@@ -1,5 +1,5 @@
-//! A stop: freeze the guest's file system, pause it, and save. The commit of that save ends the stop; if it
-//! fails, the guest is thawed and runs on.
+//! A stop: freeze the guest's file system, pause it, and save. The stop ends once that save is recorded in
+//! the bucket; if it fails, the guest is thawed and runs on.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ impl Runner {
         let outcome = tokio::select! {
             biased;
             outcome = self.save_last(record, stop) => outcome,
-            // The save's own commit gets here too. A resume lets the next start wake the guest.
+            // The stop's own end gets here too. A resume lets the next start wake the guest.
             () = slot.until_record(|now| !now.stop().is_some_and(same)) => return Ok(()),
         };
         let Err(error) = outcome else { return Ok(()) };
@@ -74,8 +74,10 @@ impl Runner {
             .as_ref()
             .err()
             .map(|error| format!("writes that the guest had not flushed are lost: {}", describe(error)));
-        let stopped = |sandbox: &mut Sandbox| sandbox.stopped(&stop.id, lacking);
-        self.control.store_volume(&self.id, &volume, self.epoch, Reason::Stop, stopped).await
+        self.control.store_volume(&self.id, &volume, self.epoch, Reason::Stop, |_| {}).await?;
+        // Nobody is told that it has stopped until the bucket alone could bring it back.
+        self.control.recorded().await?;
+        self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, lacking)).await.map(drop)
     }
 
     async fn save_with_memory(
