@@ -50,6 +50,7 @@ impl TestBucket {
             ("AWS_ACCESS_KEY_ID", seaweed::ACCESS_KEY.into()),
             ("AWS_SECRET_ACCESS_KEY", seaweed::SECRET_KEY.into()),
             ("AWS_REGION", "us-east-1".into()),
+            ("NO_PROXY", "127.0.0.1".into()),
             // For clients that prefer it to the variables above.
             ("AWS_EC2_METADATA_DISABLED", "true".into()),
         ];
