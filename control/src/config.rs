@@ -77,10 +77,6 @@ pub struct Settings {
     pub collect_after: Duration,
     /// Lets S3 be reached with the machine's own credentials, when no access key is set.
     pub instance_credentials: bool,
-    /// The URL of an HTTP proxy, for image builds and the bucket.
-    pub proxy: Option<String>,
-    /// Certificate authorities in PEM, trusted beside the system's. A relative path starts at the home.
-    pub ca_file: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -103,8 +99,6 @@ impl Default for Settings {
             disk_reserve: None,
             collect_after: Duration::from_secs(300),
             instance_credentials: false,
-            proxy: None,
-            ca_file: None,
         }
     }
 }

@@ -5,7 +5,26 @@ use slipway_images::Step;
 
 use crate::slot::{Held, Slot};
 use crate::units::format_size;
-use crate::{Error, Result, Sandbox};
+use crate::{Caller, Control, Error, Guest, Result, Sandbox};
+
+/// Kept while a command runs. What a disk has read by the end of its first is what its next start fetches first.
+pub struct Commanded(Option<Slot>);
+
+impl Drop for Commanded {
+    fn drop(&mut self) {
+        if let Some((volume, _)) = self.0.as_ref().and_then(|slot| slot.read(|held| held.volume.clone())) {
+            volume.started();
+        }
+    }
+}
+
+impl Control {
+    /// As [`Control::guest`], to run a command.
+    pub async fn guest_for_command(&self, caller: &Caller, id: &str) -> Result<(Guest, Commanded)> {
+        let sandbox = self.find(caller, id).await?;
+        Ok((self.guest_of(&sandbox).await?, Commanded(self.slot(&sandbox.id))))
+    }
+}
 
 impl Held {
     /// The record, with what only this host knows.

@@ -62,7 +62,11 @@ fn a_bucket_behind_a_private_authority_needs_its_certificate() {
     let bucket = TestBucket::new();
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    let tls = rustls::ServerConfig::builder_with_provider(Arc::new(PROVIDER)).with_no_client_auth();
+    let tls =
+        rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
     let tls = tokio_rustls::TlsAcceptor::from(Arc::new(
         tls.with_single_cert(vec![made.cert.der().clone()], key.into()).unwrap(),
     ));

@@ -78,7 +78,8 @@ async fn command(
     let shown =
         request.command.clone().or_else(|| Some(request.argv.as_ref()?.join(" "))).unwrap_or_default();
     let command = request.into_command()?;
-    let agent = control.guest(&caller, &id).await?.agent()?;
+    let (guest, commanded) = control.guest_for_command(&caller, &id).await?;
+    let agent = guest.agent()?;
     if detached {
         let started_at = jiff::Timestamp::now();
         let started = agent.spawn(command).await?;
@@ -100,6 +101,7 @@ async fn command(
                 CommandFrame::Error { error: code, message, retryable: false }
             });
             let _ = frames.send(last).await;
+            drop(commanded);
         }));
     }
     let finished = agent.run(command, MAX_OUTPUT).await?;

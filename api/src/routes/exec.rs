@@ -50,11 +50,13 @@ async fn exec(control: Api, caller: Who, Path(id): Path<String>, mut request: Re
         terminal: request.terminal.map(Into::into),
         ..super::commands::checked(program, request.user, request.cwd, request.env)?
     };
-    let (started, input, output) = control.guest(&caller, &id).await?.agent()?.exec(command).await?;
+    let (guest, commanded) = control.guest_for_command(&caller, &id).await?;
+    let (started, input, output) = guest.agent()?.exec(command).await?;
     tokio::spawn(async move {
         if let Ok(connection) = upgrade.await {
             relay(connection, input, output).await;
         }
+        drop(commanded);
     });
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers, [(PROCESS_HEADER, started.id.to_string())]).into_response())

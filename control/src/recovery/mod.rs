@@ -117,7 +117,7 @@ impl Control {
     }
 
     /// Passes on the roots that a collection has just read, once no record names an older one.
-    pub(crate) async fn cleared_for_collection(self: &Arc<Self>, roots: Vec<Root>) -> Result<Vec<Root>> {
+    pub async fn cleared_for_collection(self: &Arc<Self>, roots: Vec<Root>) -> Result<Vec<Root>> {
         let unread: Vec<String> = sqlx::query_scalar("SELECT name FROM unrecovered ORDER BY name LIMIT 5")
             .fetch_all(&self.database)
             .await?;
