@@ -174,6 +174,7 @@ impl Control {
         let mut change = self.edit_for(caller, &id).await?;
         let snapshot = self.present_snapshot(&mut change).await?;
         change.commit().await?;
+        self.acknowledge(&format!("snapshot {snapshot} was taken")).await?;
         self.snapshot(caller, &snapshot).await
     }
 
@@ -225,6 +226,7 @@ impl Control {
         }
         change.commit().await?;
         self.upkeep.expect(crate::upkeep::Garbage::Erased);
+        self.acknowledge("the snapshots were deleted").await?;
         Ok(deletions)
     }
 
