@@ -17,6 +17,8 @@ pub(crate) enum Store {
     Gc(Format),
     /// Empty this host's cache. Nothing is lost
     Evict(Format),
+    #[command(flatten)]
+    Bucket(crate::bucket::Bucket),
 }
 
 impl Store {
@@ -25,6 +27,7 @@ impl Store {
             Self::Stats(format) => stats(format).await,
             Self::Check(format) => check(format).await,
             Self::Gc(format) => collect(format).await,
+            Self::Bucket(verb) => verb.run().await,
             Self::Evict(format) => {
                 let evicted: StoreEviction =
                     Client::connect().await?.post(&["store", "evict"]).read().await?;

@@ -13,6 +13,7 @@ use slipway_vmm::Launcher;
 use crate::catalog::SqlCatalog;
 
 use crate::machines::UNCLAIMED;
+use crate::recovery::Recorder;
 use crate::spares::Spares;
 use crate::templates::Templates;
 use crate::{Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest};
@@ -44,9 +45,11 @@ impl Control {
         let headroom = crate::headroom::Headroom::open(&home.path().join("headroom"))?;
         let store = config.store()?;
         let database = database::open_sqlite(&home.database()).await?;
+        let store = Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?;
         let control = Arc::new(Self {
             host: host_id(&config)?,
-            store: Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?,
+            recorder: Recorder::new(store.clone(), database.clone()),
+            store,
             database,
             images: config.images(),
             kernel: Default::default(),
@@ -60,7 +63,7 @@ impl Control {
             spares: Spares::new(config.settings.spares),
             starts: Default::default(),
             slots: Default::default(),
-            recorder: Default::default(),
+
             locks: Default::default(),
             disks: Default::default(),
             upkeep: Default::default(),
@@ -185,7 +188,7 @@ impl Control {
     }
 
     /// Call it last. Sandboxes that still run carry on, for the next daemon to take up.
-    pub async fn close(self: &Arc<Self>) {
+    pub async fn close(&self) {
         self.closing.store(true, Ordering::SeqCst);
         self.spares.clear().await;
         if let Err(error) = self.stop_all_disks().await {

@@ -174,6 +174,7 @@ impl Control {
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await?;
+        self.acknowledge("the image was stored").await?;
         if added.rows_affected() == 0 {
             return Err(name_taken(&image.name));
         }
@@ -196,6 +197,7 @@ impl Control {
         let image = from_row(row.ok_or_else(|| Error::not_found("image", name))?)?;
         self.forget_origins_of(&image.id).await?;
         self.upkeep.expect(crate::upkeep::Garbage::Erased);
+        self.acknowledge("the image was removed").await?;
         Ok(image)
     }
 }

@@ -59,8 +59,8 @@ pub use error::{Error, Refusal, Result, describe};
 pub use guest::Guest;
 pub use home::Home;
 pub use hosting::{HostRequest, HostedPort, Hosting, TOKEN_PARAMETER};
-pub use images::{Image, Incoming};
 pub use hydration::Commanded;
+pub use images::{Image, Incoming};
 pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
@@ -98,7 +98,7 @@ pub struct Control {
     spares: spares::Spares,
     starts: admission::Starts,
     slots: slot::Slots,
-    recorder: recovery::Recorder,
+    recorder: std::sync::Arc<recovery::Recorder>,
     locks: change::Locks,
     disks: disks::Disks,
     upkeep: upkeep::Upkeep,

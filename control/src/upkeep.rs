@@ -79,8 +79,14 @@ impl Control {
     async fn collect(&self, garbage: Garbage) -> Result<Collected> {
         let _turn = self.upkeep.collecting.lock().await;
         self.headroom.make_room();
-        let roots = async { Ok(distinct(&self.holders().await?)) };
-        let outcome = self.store.collect(garbage == Garbage::Erased, roots).await.map_err(Error::from);
+        let mut refusal = None;
+        let roots = async {
+            let roots = distinct(&self.holders().await?);
+            refusal = self.clear_for_collection().await.err();
+            if refusal.is_some() { Err("refused".into()) } else { Ok(roots) }
+        };
+        let outcome = self.store.collect(garbage == Garbage::Erased, roots).await;
+        let outcome = outcome.map_err(|error| refusal.unwrap_or(Error::from(error)));
         match &outcome {
             Ok(collected) if *collected == Collected::default() => return outcome,
             Ok(collected) => tracing::info!(?collected),

@@ -16,5 +16,6 @@ mod network;
 #[path = "../../images/tests/images/oci.rs"]
 mod oci;
 mod refusals;
+mod restore;
 mod services;
 mod space;

@@ -28,6 +28,8 @@ pub struct Disk {
     pub state: String,
     pub created_at: Timestamp,
     pub saved_at: Timestamp,
+    /// How much of it the host has, while it is served.
+    pub hydration_percent: Option<u8>,
 }
 
 impl From<slipway_control::Disk> for Disk {
@@ -37,8 +39,9 @@ impl From<slipway_control::Disk> for Disk {
             (false, Some(_)) => "saving",
             (false, None) => "idle",
         };
-        let (size_bytes, slipway_control::Disk { id, name, created_at, saved_at, .. }) = (disk.size(), disk);
-        Self { id, name, size_bytes, state: state.into(), created_at, saved_at }
+        let (size_bytes, slipway_control::Disk { id, name, created_at, saved_at, hydration_percent, .. }) =
+            (disk.size(), disk);
+        Self { id, name, size_bytes, state: state.into(), created_at, saved_at, hydration_percent }
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Disk {
     /// A host serves it, or has yet to save its last writes.
     pub host: Option<String>,
     pub served: bool,
+    /// How much of it this host has, while it serves it.
+    pub hydration_percent: Option<u8>,
     owner: String,
     domain: Domain,
     root: Root,
@@ -87,6 +89,7 @@ impl Disks {
             saved_at: timestamp(row.try_get("saved_at")?),
             host: row.try_get("host")?,
             served: self.session(&id).is_some(),
+            hydration_percent: self.volume(&id).map(|volume| volume.hydration().borrow().percent()),
             owner: row.try_get("owner")?,
             domain: row.try_get::<String, _>("domain")?.parse()?,
             root: row.try_get::<String, _>("root")?.parse()?,
@@ -192,6 +195,7 @@ impl Control {
         .await?;
         let disk = self.disks.read(&row.ok_or_else(|| name_taken(name))?)?;
         transaction.commit().await?;
+        self.acknowledge(&format!("the disk {name:?} was made")).await?;
         Ok(disk)
     }
 
@@ -259,6 +263,7 @@ impl Control {
         }
         transaction.commit().await?;
         self.upkeep.expect(Garbage::Erased);
+        self.acknowledge(&format!("the disk {name:?} was removed")).await?;
         Ok(disk)
     }
 }

@@ -93,6 +93,7 @@ impl Control {
         };
         self.add_snapshot(&mut transaction, &snapshot).await?;
         transaction.commit().await?;
+        self.record_soon();
         Ok(snapshot)
     }
 
@@ -114,7 +115,8 @@ impl Control {
         self.store.discard(&disk.volume()).await?;
         self.headroom.make_room();
         let release = sqlx::query("UPDATE disks SET host = NULL WHERE id = $1 AND epoch = $2");
-        Ok(release.bind(&disk.id).bind(disk.epoch).execute(&self.database).await.map(drop)?)
+        release.bind(&disk.id).bind(disk.epoch).execute(&self.database).await?;
+        self.acknowledge(&format!("the disk {:?} was saved", disk.name)).await
     }
 
     /// Saves the writes that are left of a disk that is no longer served, however many tries it takes.
@@ -144,6 +146,11 @@ impl Control {
 
     /// Takes a snapshot now. It has every write that has been answered.
     pub async fn snapshot_disk(&self, caller: &Caller, name: &str) -> Result<Snapshot> {
+        let snapshot = self.take_disk_snapshot(caller, name).await?;
+        self.acknowledge(&format!("snapshot {} was taken", snapshot.id)).await.map(|()| snapshot)
+    }
+
+    async fn take_disk_snapshot(&self, caller: &Caller, name: &str) -> Result<Snapshot> {
         let (disk, _turn) = self.hold_disk(&self.find_disk(caller, name).await?.id).await?;
         if let Some(volume) = self.disks.volume(&disk.id) {
             let snapshot = self.save_disk(&disk, &volume, Reason::Taken).await?;

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub(super) const KINDS: &[Kind] = &[
     Kind::new("accounts"),
     Kind::new("tokens"),
+    Kind::new("images"),
+    Kind::new("disks").with(&[("snapshots", "sandbox")]),
     Kind::new("sandboxes")
         .only("state <> 'deleted'")
         .with(&[("labels", "sandbox"), ("snapshots", "sandbox")]),
@@ -149,4 +151,26 @@ async fn insert(database: &mut sqlx::AnyConnection, table: &str, row: &Row) -> R
             None => query.bind(value.as_i64()),
         });
     Ok(query.execute(database).await.map(drop)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::KINDS;
+
+    #[tokio::test]
+    async fn every_table_with_a_root_is_recorded() {
+        let folder = tempfile::tempdir().unwrap();
+        let pool = crate::database::open_sqlite(&folder.path().join("slipway.db")).await.unwrap();
+        // Origins are made again from their images.
+        let with_roots = "SELECT t.name FROM sqlite_schema t, pragma_table_info(t.name) c \
+                          WHERE t.type = 'table' AND c.name LIKE '%root' AND t.name <> 'origins'";
+        let tables: Vec<String> = sqlx::query_scalar(with_roots).fetch_all(&pool).await.unwrap();
+        assert!(tables.len() >= 4, "{tables:?}");
+        for table in tables {
+            let has = |kind: &super::Kind| {
+                kind.table == table || kind.children.iter().any(|child| child.0 == table)
+            };
+            assert!(KINDS.iter().any(has), "a restore would lose {table}");
+        }
+    }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use slipway_blockstore::{ErrorKind, Root, Store};
+use slipway_blockstore::{ErrorKind, Store};
 use sqlx::AnyPool;
 use tokio::sync::{Mutex, Notify};
 
@@ -31,8 +31,9 @@ const LULL_LIMIT: Duration = Duration::from_secs(10);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub(crate) struct Recorder {
+    store: Store,
+    database: AnyPool,
     wake: Notify,
     /// Held while records are written. Says whether the database has been compared with the bucket.
     turn: Mutex<bool>,
@@ -73,22 +74,12 @@ pub(crate) async fn refuse_old_database(store: &Store, database: &AnyPool) -> Re
 impl Control {
     /// Refuses an old database, if the bucket answers, and takes up what an earlier daemon left unwritten.
     pub(crate) async fn begin_recording(self: &Arc<Self>) -> Result<()> {
-        match self.compare_once(&mut *self.recorder.turn.lock().await).await {
+        match self.recorder.compare_once(&mut *self.recorder.turn.lock().await).await {
             Err(Error::Store(error)) if error.kind() == ErrorKind::Unavailable => {}
             compared => compared?,
         }
         self.record_soon();
         tokio::spawn(self.clone().keep_recording());
-        Ok(())
-    }
-
-    async fn compare_once(&self, compared: &mut bool) -> Result<()> {
-        if !*compared && !refuse_old_database(&self.store, &self.database).await? {
-            for kind in KINDS {
-                kind.note_all(&self.database).await?;
-            }
-        }
-        *compared = true;
         Ok(())
     }
 
@@ -98,15 +89,15 @@ impl Control {
     }
 
     /// Returns once the bucket has every change that was committed before the call.
-    pub(crate) async fn recorded(self: &Arc<Self>) -> Result<()> {
-        let control = self.clone();
+    pub(crate) async fn recorded(&self) -> Result<()> {
+        let recorder = self.recorder.clone();
         // In a task of its own: a write that was abandoned could land after a later one.
-        let written = tokio::spawn(async move { control.write_outbox().await }).await?;
+        let written = tokio::spawn(async move { recorder.write_outbox().await }).await?;
         written.inspect_err(|_| self.record_soon())
     }
 
     /// As [`Control::recorded`], for a change that stands even if this fails. `done` reads like "x was deleted".
-    pub(crate) async fn acknowledge(self: &Arc<Self>, done: &str) -> Result<()> {
+    pub(crate) async fn acknowledge(&self, done: &str) -> Result<()> {
         self.recorded().await.map_err(|error| {
             let message = format!(
                 "{done}, but a restore from the bucket would not know it yet. The daemon keeps trying to record it: {}",
@@ -116,8 +107,8 @@ impl Control {
         })
     }
 
-    /// Passes on the roots that a collection has just read, once no record names an older one.
-    pub async fn cleared_for_collection(self: &Arc<Self>, roots: Vec<Root>) -> Result<Vec<Root>> {
+    /// For a collection that has just read the roots: returns once no record names an older one.
+    pub(crate) async fn clear_for_collection(&self) -> Result<()> {
         let unread: Vec<String> = sqlx::query_scalar("SELECT name FROM unrecovered ORDER BY name LIMIT 5")
             .fetch_all(&self.database)
             .await?;
@@ -130,10 +121,10 @@ impl Control {
             return Err(Error::conflict("records_unread", message));
         }
         refuse_old_database(&self.store, &self.database).await?;
-        self.recorded().await.map(|()| roots)
+        self.recorded().await
     }
 
-    pub(crate) async fn finish_recording(self: &Arc<Self>) {
+    pub(crate) async fn finish_recording(&self) {
         if !matches!(tokio::time::timeout(CLOSE_LIMIT, self.recorded()).await, Ok(Ok(()))) {
             tracing::warn!("the bucket's recovery records are behind, until the next daemon writes them");
         }
@@ -154,9 +145,25 @@ impl Control {
             }
         }
     }
+}
+
+impl Recorder {
+    pub(crate) fn new(store: Store, database: AnyPool) -> Arc<Self> {
+        Arc::new(Self { store, database, wake: Notify::new(), turn: Mutex::new(false) })
+    }
+
+    async fn compare_once(&self, compared: &mut bool) -> Result<()> {
+        if !*compared && !refuse_old_database(&self.store, &self.database).await? {
+            for kind in KINDS {
+                kind.note_all(&self.database).await?;
+            }
+        }
+        *compared = true;
+        Ok(())
+    }
 
     async fn write_outbox(&self) -> Result<()> {
-        let mut compared = self.recorder.turn.lock().await;
+        let mut compared = self.turn.lock().await;
         // One pass in order, so that it ends however fast changes come.
         let mut after = (String::new(), String::new());
         loop {
@@ -203,7 +210,7 @@ impl Control {
                 // It has changed again, and another host's newer record may be what was just overwritten.
                 let again = sqlx::query("INSERT INTO outbox VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
                 again.bind(kind).bind(id).bind(version).execute(&mut *transaction).await?;
-                self.record_soon();
+                self.wake.notify_one();
             }
         }
         Ok(transaction.commit().await?)
@@ -215,9 +222,10 @@ impl Control {
             .find(|kind| kind.table == table)
             .ok_or_else(|| Error::not_found("kind of record", table))?;
         let name = format!("{table}/{id}");
-        Ok(match kind.read(&self.database, id).await? {
+        match kind.read(&self.database, id).await? {
             Some(record) => self.store.put_record(&name, &serde_json::to_vec(&record)?).await?,
             None => self.store.delete_record(&name).await?,
-        })
+        }
+        Ok(())
     }
 }

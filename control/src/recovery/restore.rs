@@ -166,14 +166,13 @@ impl Restored {
             }
         }
         for name in unread {
-            match forget_lost {
-                true => store.delete_record(name).await?,
-                false => drop(
-                    sqlx::query("INSERT INTO unrecovered VALUES ($1)")
-                        .bind(name)
-                        .execute(&mut *transaction)
-                        .await?,
-                ),
+            if forget_lost {
+                store.delete_record(name).await?;
+            } else {
+                sqlx::query("INSERT INTO unrecovered VALUES ($1)")
+                    .bind(name)
+                    .execute(&mut *transaction)
+                    .await?;
             }
         }
         // What was just read need not be written back, but for the sandboxes that this has stopped.
@@ -219,7 +218,9 @@ fn stop(row: &mut Row) -> Result<Option<(String, Option<Timestamp>)>> {
     // A stop writes its record between its last save and its end.
     let whole = sandbox.state == State::Archived
         || stopping.as_ref().is_some_and(|(_, at)| sandbox.saved_at >= Some(*at));
-    sandbox.request_stop(Default::default(), "restored from the bucket");
+    if sandbox.state != State::Archived {
+        sandbox.request_stop(Default::default(), "restored from the bucket");
+    }
     if let Some(id) = sandbox.stop().map(|stop| stop.id.clone()) {
         sandbox.stopped(&id, (!whole).then(|| "what was written after the last save is lost".into()));
     }

@@ -211,6 +211,10 @@ impl Runner {
     /// Gives up a sandbox whose disk is saved, unless it has left `state` meanwhile.
     async fn leave(&mut self, state: State) -> Result<()> {
         self.let_go().await?;
+        if self.slot.read(|held| held.record.saved_memory().is_some()) {
+            // A pause ends in the commit of its save, and is waited for until the host lets go.
+            self.control.recorded().await?;
+        }
         let release = |sandbox: &mut Sandbox| {
             if sandbox.state == state && sandbox.epoch == self.epoch {
                 sandbox.released();
