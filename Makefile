@@ -31,3 +31,5 @@ fuzz:
 	SLIPWAY_FUZZ_SEED=$(SEED) SLIPWAY_FUZZ_CASES=20000 SLIPWAY_FUZZ_ROUNDS=1000000 \
 		FUZZ_SEED=$(SEED) FUZZ_ROUNDS=100000 \
 		cargo test --release --workspace -- --nocapture fuzz random_damage mangled_replies
+	PROPTEST_RNG_SEED=$(SEED) PROPTEST_CASES=50000 SLIPWAY_POWER_CUT_SEEDS=100 \
+		cargo test --release --workspace -- format::tests store::index store::startup power_cut
