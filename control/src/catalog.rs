@@ -186,3 +186,6 @@ impl Catalog for SqlCatalog {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;
