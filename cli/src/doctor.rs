@@ -4,10 +4,12 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use serde::Serialize;
+use slipway_api::wire::Jail;
 use slipway_control::units::{GIB, format_size};
 use slipway_control::{Config, HostMemory, Hypervisor, describe};
 use slipway_emulated_host::{Virtualization, virtualization};
 
+use crate::client::{Call, Client};
 use crate::output::{Format, table};
 use crate::{Result, local};
 
@@ -30,7 +32,7 @@ pub(crate) enum Verdict {
 
 #[derive(Serialize)]
 struct Check {
-    name: &'static str,
+    name: String,
     status: Verdict,
     detail: String,
 }
@@ -53,14 +55,18 @@ impl Doctor {
                 ("daemon", daemon().await?),
             ],
         };
+        let findings = findings.into_iter().map(|(name, finding)| (name.to_owned(), finding));
+        let findings = findings.chain(
+            jail().await.unwrap_or_else(|error| vec![("jail".into(), (Verdict::Failed, describe(&error)))]),
+        );
         let checks: Vec<Check> =
-            findings.into_iter().map(|(name, (status, detail))| Check { name, status, detail }).collect();
+            findings.map(|(name, (status, detail))| Check { name, status, detail }).collect();
         self.format.print(&checks, |checks| {
             let word = |status| ["ok", "warning", "FAILED"][status as usize];
             table(
                 checks
                     .iter()
-                    .map(|check| [word(check.status).into(), check.name.into(), check.detail.clone()]),
+                    .map(|check| [word(check.status).into(), check.name.clone(), check.detail.clone()]),
             )
         })?;
         Ok(u8::from(checks.iter().any(|check| check.status == Verdict::Failed)).into())
@@ -137,6 +143,34 @@ fn space(folder: &Path) -> Finding {
         Ok(free) => (Verdict::Ok, format!("{} free", format_size(free))),
         Err(errno) => (Verdict::Failed, format!("{} cannot be written: {errno}", existing.display())),
     }
+}
+
+/// The layers in force for the running daemon's VMMs, or else for those of one that this user would start.
+async fn jail() -> Result<Vec<(String, Finding)>> {
+    let jail: Jail = match local::find().await? {
+        (home, Some(running)) => {
+            match Client::local(&home, &running.address.url)?.get(&["daemon", "jail"]).read().await {
+                Err(error) if error.code() == Some("no_hypervisor") => return Ok(Vec::new()),
+                outcome => outcome?,
+            }
+        }
+        _ if matches!(virtualization(), Virtualization::Hardware) => {
+            let look = async { slipway_vmm::Launcher::new("/proc/self/exe")?.jail().await };
+            look.await.map_err(slipway_control::Error::from)?.into()
+        }
+        _ => {
+            return Ok(vec![(
+                "jail".into(),
+                (Verdict::Ok, "its layers are listed here while the daemon runs".into()),
+            )]);
+        }
+    };
+    let verdict = |in_force| if in_force { Verdict::Ok } else { Verdict::Warning };
+    Ok(jail
+        .layers
+        .into_iter()
+        .map(|layer| (format!("jail: {}", layer.name), (verdict(layer.in_force), layer.detail)))
+        .collect())
 }
 
 async fn daemon() -> Result<Finding> {

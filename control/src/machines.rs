@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use slipway_blockstore::Root;
 use slipway_images::{Kernel, Progress, Step};
-use slipway_vmm::{Launcher, Machine, Shape};
+use slipway_vmm::{JailLayer, Launcher, Machine, Shape};
 
 use crate::guest::{Guest, START_LIMIT};
 use crate::memory_image::{Base, MemoryImage};
@@ -76,6 +76,10 @@ impl Control {
             let message = "this daemon runs no sandboxes, since it was started with SLIPWAY_HYPERVISOR=none";
             Error::refused(Refusal::Unavailable, "no_hypervisor", message)
         })
+    }
+
+    pub async fn jail(&self) -> Result<Vec<JailLayer>> {
+        Ok(self.launcher()?.jail().await?)
     }
 
     pub(crate) fn console_of(&self, id: &str) -> PathBuf {

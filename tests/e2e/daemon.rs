@@ -123,3 +123,16 @@ fn a_host_short_of_memory_refuses_starts_and_saves_a_guest_that_outgrows_it() {
     sandbox.resume();
     assert_eq!(sandbox.sh("cat f"), "unsynced");
 }
+
+#[test]
+fn doctor_says_which_layers_of_the_jail_are_in_force() {
+    let host = crate::harness::shared();
+    host.ok(&["daemon", "start"]);
+    let checks = host.json(&["doctor"]);
+    let seccomp = checks
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"].as_str().unwrap().starts_with("jail: seccomp"));
+    assert_eq!(seccomp.map(|check| &check["status"]), Some(&json!("ok")), "{checks:#}");
+}

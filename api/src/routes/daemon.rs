@@ -10,13 +10,14 @@ use crate::error::Result;
 use crate::extract::{Api, Body, Who};
 use crate::reply::{Reply, reply};
 use crate::server::App;
-use crate::wire::{DaemonStatus, Key, KeyCreated, KeyRequest, SparesRequest, Success};
+use crate::wire::{DaemonStatus, Jail, Key, KeyCreated, KeyRequest, SparesRequest, Success};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(daemon_status))
         .routes(routes!(stop_daemon))
         .routes(routes!(set_spares))
+        .routes(routes!(jail))
         .routes(routes!(create_key))
 }
 
@@ -37,6 +38,13 @@ fn status_of(control: &Control) -> Result<DaemonStatus> {
 #[utoipa::path(get, path = "/daemon", responses((status = 200, body = Success<DaemonStatus>)))]
 async fn daemon_status(control: Api) -> Result<Reply<DaemonStatus>> {
     Ok(reply("daemon.status", status_of(&control)?))
+}
+
+/// The layers of the VMMs' jail, as found by a process that is launched to see.
+#[utoipa::path(get, path = "/daemon/jail", responses((status = 200, body = Success<Jail>)))]
+async fn jail(control: Api, caller: Who) -> Result<Reply<Jail>> {
+    caller.require_operator()?;
+    Ok(reply("daemon.jail", control.jail().await?.into()))
 }
 
 /// Saves and stops every sandbox on this host, then ends the daemon. If a disk cannot be saved, it stays up.

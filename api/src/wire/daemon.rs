@@ -19,6 +19,27 @@ pub struct DaemonStatus {
     pub memory_reserve_bytes: u64,
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct JailLayer {
+    pub name: String,
+    pub in_force: bool,
+    /// What it does, or why it is not in force.
+    pub detail: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Jail {
+    pub layers: Vec<JailLayer>,
+}
+
+impl From<Vec<slipway_vmm::JailLayer>> for Jail {
+    fn from(layers: Vec<slipway_vmm::JailLayer>) -> Self {
+        let layer = |slipway_vmm::JailLayer { name, in_force, detail }| JailLayer { name, in_force, detail };
+        Self { layers: layers.into_iter().map(layer).collect() }
+    }
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SparesRequest {
