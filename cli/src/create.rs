@@ -21,7 +21,7 @@ pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
 }
 
-fn sandbox_type(text: &str) -> Result<SandboxType, &'static str> {
+pub(crate) fn sandbox_type(text: &str) -> Result<SandboxType, &'static str> {
     let named = SandboxType::ALL.into_iter().find(|known| text.eq_ignore_ascii_case(known.name()));
     named.ok_or("the types are small, default, large and xlarge")
 }
@@ -148,13 +148,16 @@ struct Create {
     /// base (Debian with systemd, Docker and tools) or minimal [default: base]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
+    /// A named snapshot, whose size is then the default, or a share code or an image
+    #[arg(long, value_name = "NAME|CODE", conflicts_with = "image")]
+    from: Option<String>,
     #[command(flatten)]
     fresh: Fresh,
 }
 
 impl Create {
     fn request(&self) -> Result<StartRequest> {
-        Ok(StartRequest { image: self.image.clone(), ..self.fresh.request()? })
+        Ok(StartRequest { image: self.image.clone(), from: self.from.clone(), ..self.fresh.request()? })
     }
 }
 

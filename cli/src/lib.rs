@@ -15,8 +15,10 @@ mod exec;
 mod image;
 mod lifecycle;
 mod local;
+mod named;
 mod network;
 mod output;
+mod recipe;
 mod serve;
 mod show;
 mod snapshot;
@@ -79,6 +81,10 @@ enum Verb {
     /// Take, list, read and name snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Snapshot),
+    /// Build the snapshots and start the sandboxes that slipway.toml declares
+    Apply(recipe::Apply),
+    /// Delete all that slipway.toml made
+    Destroy(recipe::Destroy),
     /// Erase sandboxes with their disks and snapshots
     #[command(visible_alias = "rm")]
     Delete(lifecycle::Delete),
@@ -134,6 +140,8 @@ impl Verb {
             Self::Fork(verb) => verb.run().await?,
             Self::Rollback(verb) => verb.run().await?,
             Self::Snapshot(verb) => verb.run().await?,
+            Self::Apply(verb) => verb.run().await?,
+            Self::Destroy(verb) => verb.run().await?,
             Self::Delete(verb) => verb.run().await?,
             Self::Wait(verb) => verb.run().await?,
             Self::Image(verb) => verb.run().await?,

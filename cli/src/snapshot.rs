@@ -8,7 +8,7 @@ use slipway_control::units::format_size;
 
 use crate::client::{Call, Client};
 use crate::output::{self, Format, moment, relative, table};
-use crate::{Result, copy};
+use crate::{Result, copy, named};
 
 /// SNAPSHOT is a snapshot's id, or the name of a named one.
 #[derive(clap::Subcommand)]
@@ -21,10 +21,15 @@ pub(crate) enum Snapshot {
     },
     /// List a sandbox's history or, with no ID, the named snapshots
     Ls {
-        id: String,
+        id: Option<String>,
+        /// Include the steps that recipes have cached
+        #[arg(long, short, conflicts_with = "id")]
+        all: bool,
         #[command(flatten)]
         format: Format,
     },
+    #[command(flatten)]
+    Named(named::Verb),
     /// List a folder in a snapshot
     Files {
         snapshot: String,
@@ -63,7 +68,9 @@ impl Snapshot {
                 let taken: OneSnapshot = client.post(&["sandboxes", &id, "snapshots"]).read().await?;
                 format.print(&taken.snapshot, |snapshot| snapshot.id.clone())
             }
-            Self::Ls { id, format } => history(&client, &id, format).await,
+            Self::Ls { id: Some(id), format, .. } => history(&client, &id, format).await,
+            Self::Ls { id: None, all, format } => named::list(&client, all, format).await,
+            Self::Named(verb) => verb.run(&client).await,
             Self::Files { snapshot, path, recursive, format } => {
                 let query = TreeQuery { path, recursive: Some(recursive) };
                 let tree: SnapshotTree =

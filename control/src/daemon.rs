@@ -68,6 +68,7 @@ impl Control {
             disks: Default::default(),
             upkeep: Default::default(),
             alarm: Default::default(),
+            named_uses: Default::default(),
             headroom,
             tokens: Default::default(),
             closing: AtomicBool::new(false),
@@ -77,6 +78,7 @@ impl Control {
         control.begin_recording().await?;
         control.admit_operator().await?;
         control.prune_origins().await?;
+        control.recover_named().await?;
         crate::images::clear_imports(&control.config.home.imports())?;
         control.recover().await?;
         control.recover_disks().await?;

@@ -21,6 +21,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("images", include_str!("../migrations/images.sql")),
     ("disks", include_str!("../migrations/disks.sql")),
     ("recovery", include_str!("../migrations/recovery.sql")),
+    ("named", include_str!("../migrations/named.sql")),
 ];
 
 pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {

@@ -15,6 +15,11 @@ pub fn hex<const N: usize>(prefix: &str) -> String {
     format!("{prefix}{}", hex::encode(random::<N>()))
 }
 
+/// A hash in hex, to stand for a secret or for any long text.
+pub fn digest(text: &str) -> String {
+    blake3::hash(text.as_bytes()).to_hex().to_string()
+}
+
 pub(crate) fn sandbox() -> String {
     let letters =
         random::<SANDBOX_LENGTH>().map(|byte| SANDBOX_ALPHABET[usize::from(byte) % SANDBOX_ALPHABET.len()]);

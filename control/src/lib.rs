@@ -28,6 +28,7 @@ mod lookup;
 mod machines;
 mod memory;
 mod memory_image;
+mod named;
 mod network;
 mod origins;
 mod recovery;
@@ -66,7 +67,12 @@ pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
 pub use network::{NetworkChange, NetworkRules};
 pub use recovery::{Loss, Restored, restore};
-pub use request::{Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_variables};
+
+pub use named::{Named, NamedDisk, SaveRequest, Share, check_snapshot_name};
+pub use request::{
+    DEFAULT_TTL_SECONDS, Launch, NewSandbox, Pairs, StopRequest, Ttl, Update, check_env, check_name,
+    check_variables,
+};
 pub use rollback::RolledBack;
 pub use roots::Holder;
 pub use sandbox::{Phase, Sandbox, StartReport, State, Stop, StopStatus};
@@ -103,6 +109,7 @@ pub struct Control {
     disks: disks::Disks,
     upkeep: upkeep::Upkeep,
     alarm: retention::Alarm,
+    named_uses: named::Uses,
     headroom: headroom::Headroom,
     tokens: accounts::KnownTokens,
     closing: std::sync::atomic::AtomicBool,

@@ -28,17 +28,54 @@ impl Control {
         image: Option<&str>,
         new: NewSandbox,
     ) -> Result<Sandbox> {
-        let size = new.launch.size.for_new_disk()?;
-        let mut sandbox = Sandbox::new(&caller.account, &self.host, image.unwrap_or(DEFAULT_IMAGE), size);
+        let mut seed = self.seed(caller, new.from.as_deref()).await?;
+        let image = image.or(new.from.as_deref()).unwrap_or(DEFAULT_IMAGE);
+        let mut sandbox = match &seed {
+            Some(seed) => seed.sandbox(&caller.account, &self.host, &new.launch)?,
+            None => Sandbox::new(&caller.account, &self.host, image, new.launch.size.for_new_disk()?),
+        };
         describe(&mut sandbox, &new)?;
-        self.choose_image(&mut sandbox).await?;
+        match &mut seed {
+            Some(seed) => self.derive(seed, &sandbox).await?,
+            None => self.choose_image(&mut sandbox).await.map_err(|error| unknown_source(error, &new))?,
+        }
         let _admitted = self.admit()?;
         let mut change = self.add(sandbox).await?;
-        // When the image is ready, which is nearly always, the start needs no commit but this one.
-        if let Some(origin) = self.ready_origin(&change) {
+        if let Some(seed) = &seed {
+            seed.give(&mut change).await?;
+        } else if let Some(origin) = self.ready_origin(&change) {
+            // When the image is ready, which is nearly always, the start needs no commit but this one.
             origin.give(&mut change).await?;
         }
         commit_new(change, &new).await
+    }
+
+    /// Makes all of them, or none.
+    pub async fn create_many(
+        self: &Arc<Self>,
+        caller: &Caller,
+        many: Vec<NewSandbox>,
+    ) -> Result<Vec<Sandbox>> {
+        drop(many.iter().map(|_| self.admit()).collect::<Result<Vec<_>>>()?);
+        let (control, caller) = (self.clone(), caller.clone());
+        // In a task of its own: a caller who hangs up must not be left with some.
+        let create = async move {
+            let mut made = Vec::new();
+            for new in many {
+                match control.create(&caller, None, new).await {
+                    Ok(sandbox) => made.push(sandbox),
+                    Err(error) => {
+                        futures::future::join_all(
+                            made.iter().map(|sandbox| control.delete(&caller, &sandbox.id)),
+                        )
+                        .await;
+                        return Err(error);
+                    }
+                }
+            }
+            Ok(made)
+        };
+        tokio::spawn(create).await?
     }
 
     pub async fn fork(self: &Arc<Self>, caller: &Caller, source: &str, new: NewSandbox) -> Result<Sandbox> {
@@ -142,6 +179,17 @@ impl Control {
             false => self.edit(&self.find(caller, id).await?.id).await?,
         };
         if caller.sees(&change) { Ok(change) } else { Err(Error::not_found("sandbox", id)) }
+    }
+}
+
+/// `from` is taken for an image's name only when it is no snapshot's.
+fn unknown_source(error: Error, new: &NewSandbox) -> Error {
+    match (error, &new.from) {
+        (Error::Refused { code: "unknown_image", .. }, Some(from)) => {
+            let message = format!("there is no named snapshot or image {from:?}");
+            Error::refused(crate::Refusal::NotFound, "snapshot_not_found", message)
+        }
+        (error, _) => error,
     }
 }
 

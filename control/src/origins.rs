@@ -17,10 +17,10 @@ use crate::{Control, Error, Result, Sandbox, catalog, describe, ids, images};
 /// A row of `origins` or of `images`, with what its image says about commands.
 #[derive(Clone)]
 pub(crate) struct Origin {
-    name: String,
-    root: Root,
-    defaults: Defaults,
-    template: Option<String>,
+    pub(crate) name: String,
+    pub(crate) root: Root,
+    pub(crate) defaults: Defaults,
+    pub(crate) template: Option<String>,
 }
 
 /// Those that this daemon has used, by image and size.
@@ -59,7 +59,7 @@ impl Control {
         self.origins.0.lock().get(&image_and_size(sandbox)).filter(|origin| self.is_paired(origin)).cloned()
     }
 
-    fn is_paired(&self, origin: &Origin) -> bool {
+    pub(crate) fn is_paired(&self, origin: &Origin) -> bool {
         origin.template.as_ref().is_some_and(|template| self.templates.has(template))
     }
 
@@ -102,7 +102,8 @@ impl Control {
                 Some(origin) => origin,
                 None => {
                     let scratch = ids::hex::<8>("origin.");
-                    let prepared = self.prepare(&scratch, name, &image, &sandbox, progress).await;
+                    let domain = if sandbox.own_image.is_some() { sandbox.domain() } else { Domain::PUBLIC };
+                    let prepared = self.prepare(&scratch, name, domain, &image, &sandbox, progress).await;
                     self.store.discard(&scratch).await?;
                     // The agent can grow the file system during a start, only more slowly.
                     prepared
@@ -136,6 +137,7 @@ impl Control {
                 .fetch_all(&self.database)
                 .await?;
         templates.iter().flatten().for_each(|template| self.templates.remove_named(template));
+        templates.iter().flatten().for_each(|template| self.spares.forget(template));
         Ok(())
     }
 
@@ -152,10 +154,11 @@ impl Control {
         Ok(origin)
     }
 
-    async fn prepare(
+    pub(crate) async fn prepare(
         self: &Arc<Self>,
         scratch: &str,
         name: String,
+        domain: Domain,
         image: &Origin,
         sandbox: &Sandbox,
         progress: Progress,
@@ -164,7 +167,7 @@ impl Control {
         let launched = self.machine_for(shape, None, progress.clone()).await?.launched;
         let doing = format!("fitting it to a disk of {}", format_size(disk_bytes));
         progress.report(Step { what: format!("image {}", sandbox.image), doing, percent: 75 });
-        let domain = if sandbox.own_image.is_some() { sandbox.domain() } else { Domain::PUBLIC };
+
         let (volume, link) = self.store.attach(scratch, domain, image.root.grown(disk_bytes)?).await?;
         let guest = Guest { machine: launched.machine.clone() };
         guest.machine.attach_disk(link).await?;
@@ -185,13 +188,15 @@ impl Control {
         self.keep_origin(&origin, saved.ticket()).await?;
         saved.committed().await?;
         let model = Sandbox { defaults: Some(image.defaults.clone()), ..sandbox.clone() };
-        for key in [key, self.template_key(kernel, shape, None)?] {
-            self.rehearse(&key, &model, Domain::PUBLIC, origin.root).await;
+        self.rehearse(&key, &model, domain, origin.root).await;
+        // Everyone shares the diskless template, so no account's disk may shape its working set.
+        if domain == Domain::PUBLIC {
+            self.rehearse(&self.template_key(kernel, shape, None)?, &model, domain, origin.root).await;
         }
         Ok(origin)
     }
 
-    async fn find_origin(&self, name: &str, defaults: &Defaults) -> Result<Option<Origin>> {
+    pub(crate) async fn find_origin(&self, name: &str, defaults: &Defaults) -> Result<Option<Origin>> {
         let found: Option<(String, Option<String>)> =
             sqlx::query_as("SELECT root, template FROM origins WHERE name = $1")
                 .bind(name)
@@ -201,7 +206,7 @@ impl Control {
         Ok(Some(Origin { name: name.into(), root: root.parse()?, defaults: defaults.clone(), template }))
     }
 
-    async fn keep_origin(&self, origin: &Origin, ticket: &Ticket) -> Result<()> {
+    pub(crate) async fn keep_origin(&self, origin: &Origin, ticket: &Ticket) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         catalog::commit(&mut transaction, ticket).await?;
         sqlx::query(

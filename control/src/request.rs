@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{Error, Result, SizeRequest, ids};
 
-pub(crate) const DEFAULT_TTL_SECONDS: u32 = 3600;
+pub const DEFAULT_TTL_SECONDS: u32 = 3600;
 const MAX_TTL_SECONDS: u32 = 30 * 24 * 3600;
 const MAX_NAME: usize = 120;
 const MAX_LABELS: usize = 20;
@@ -54,6 +54,8 @@ pub struct NewSandbox {
     pub unique_name: bool,
     /// For a fork: one of the source's snapshots, in place of its disk as it is now.
     pub at: Option<String>,
+    /// For a create: a named snapshot, a share code or an image.
+    pub from: Option<String>,
     pub labels: Pairs,
     pub hosted: Vec<crate::HostRequest>,
 }
@@ -73,7 +75,7 @@ pub struct StopRequest {
     pub force: bool,
 }
 
-pub(crate) fn check_name(name: &str) -> Result<()> {
+pub fn check_name(name: &str) -> Result<()> {
     let problem = if !(1..=MAX_NAME).contains(&name.chars().count()) {
         format!("has 1 to {MAX_NAME} characters")
     } else if name.chars().any(char::is_control) {
@@ -104,7 +106,7 @@ pub(crate) fn check_labels(labels: &Pairs) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_env(env: &Pairs) -> Result<()> {
+pub fn check_env(env: &Pairs) -> Result<()> {
     check_variables(env, MAX_VARIABLES, MAX_VARIABLE_BYTES)
 }
 

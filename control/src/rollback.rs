@@ -45,12 +45,14 @@ impl Control {
             let root = target.root.grown(change.size.disk_bytes())?;
             let snapshot = change.next_snapshot(root, Reason::Rollback);
             self.add_snapshot(&mut change.transaction, &snapshot).await?;
-            change.saved_at = Some(now());
+            (change.saved_at, change.memory) = (Some(now()), None);
             restart(&mut change)?;
             Ok(RolledBack { sandbox: change.commit().await?, undo })
         };
         let error = match swap.await {
-            Ok(done) => return Ok(done),
+            Ok(done) => {
+                return self.acknowledge(&format!("{} was rolled back", target.of)).await.map(|()| done);
+            }
             Err(error) => error,
         };
         let mut change = self.edit_for(&caller, &target.of).await?;

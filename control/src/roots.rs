@@ -11,6 +11,7 @@ const ROOTS: &str = "
     UNION ALL SELECT 'memory', id, name, memory_root FROM sandboxes WHERE memory_root IS NOT NULL
     UNION ALL SELECT 'disk', id, name, root FROM disks
     UNION ALL SELECT 'snapshot', id, sandbox, root FROM snapshots
+    UNION ALL SELECT 'named snapshot', snapshot, name, root FROM named_snapshots WHERE root IS NOT NULL
     UNION ALL SELECT 'image', id, name, root FROM images
     UNION ALL SELECT 'origin', name, name, root FROM origins
 ";

@@ -239,7 +239,7 @@ impl Sandbox {
     }
 
     pub(crate) fn lose_disk(&mut self) {
-        (self.root, self.snapshot, self.saved_at) = (None, None, None);
+        (self.root, self.snapshot, self.saved_at, self.memory) = (None, None, None, None);
         self.memory = None;
         self.data_expired_at = Some(now());
     }

@@ -14,6 +14,7 @@ use crate::{Control, Error, Guest, Result, Sandbox, Snapshot, State, catalog, de
 pub(crate) enum Reason {
     Minute,
     Taken,
+    Named,
     Fork,
     Stop,
     Rollback,
@@ -27,6 +28,7 @@ impl Reason {
             Self::Minute => "minute",
             Self::Taken => "taken",
             Self::Rollback => "rollback",
+            Self::Named => "named",
             Self::Fork => "fork",
             Self::Stop => "stop",
             Self::Salvage => "salvage",
@@ -37,7 +39,7 @@ impl Reason {
         match self {
             Self::Minute => SaveOptions::ROUTINE,
             Self::Taken | Self::Rollback | Self::Fork => SaveOptions::NOW,
-            Self::Stop | Self::Salvage => SaveOptions::LAST,
+            Self::Named | Self::Stop | Self::Salvage => SaveOptions::LAST,
         }
     }
 

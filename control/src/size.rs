@@ -80,7 +80,7 @@ pub struct SizeRequest {
 }
 
 impl SizeRequest {
-    pub(crate) fn for_new_disk(self) -> Result<Size> {
+    pub fn for_new_disk(self) -> Result<Size> {
         self.over(self.sandbox_type.unwrap_or(SandboxType::Default).size())
     }
 

@@ -56,7 +56,7 @@ impl Snapshot {
     pub(crate) async fn hold(&self, transaction: &mut Transaction) -> Result<()> {
         for statement in [
             "UPDATE snapshots SET id = id WHERE id = $1",
-            //NAMED-HOLD
+            "UPDATE named_snapshots SET id = id WHERE snapshot = $1",
         ] {
             if sqlx::query(statement).bind(&self.id).execute(&mut **transaction).await?.rows_affected() == 1 {
                 return Ok(());
@@ -122,7 +122,7 @@ impl Control {
         let query = sqlx::query("SELECT * FROM snapshots WHERE id = $1 AND owner = $2");
         match query.bind(id).bind(&caller.account).fetch_optional(&self.database).await? {
             Some(row) => self.visible(caller, self.read_snapshot(&row)?).await,
-            None => Err(Error::not_found("snapshot", id)), //NAMED-FIND
+            None => self.named(caller, id).await?.snapshot(),
         }
     }
 
@@ -242,6 +242,7 @@ impl Control {
         let newest = self.read_snapshot(&row)?;
         change.root = Some(newest.root.grown(change.size.disk_bytes())?);
         (change.snapshot, change.saved_at) = (Some(newest.id), Some(newest.created_at));
+        change.memory = None;
         Ok(())
     }
 }

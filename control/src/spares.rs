@@ -53,6 +53,11 @@ impl Spares {
         std::iter::from_fn(|| pool.pop()).find(|spare| spare.machine.exited().now_or_never().is_none())
     }
 
+    /// Ends those of a template that has been removed.
+    pub(crate) fn forget(&self, template: &str) {
+        self.pools.lock().retain(|(key, _)| key.name() != template);
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.pools.lock().iter().map(|(_, pool)| pool.len()).sum()
     }

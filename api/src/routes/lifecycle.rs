@@ -83,25 +83,44 @@ impl StartRequest {
             name: self.name.clone(),
             unique_name: self.unique_name.unwrap_or(false),
             at: self.at.clone(),
+            from: self.from.clone(),
             labels: self.labels.clone().unwrap_or_default(),
             hosted: self.hosted_ports.iter().flatten().cloned().map(Into::into).collect(),
         })
     }
 }
 
-/// Starts a new sandbox from an image.
+/// Starts a new sandbox from an image, a named snapshot or a share code.
 #[utoipa::path(post, path = "/sandboxes", request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
 async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
     refuse(&[("at", request.at.is_some()), ("live", request.live.is_some())], "can be set only on a fork")?;
-    let sandbox = control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?;
-    let ports = request.hosted_ports.iter().flatten();
-    let hosted_ports = ports.map(|asked| super::network::hosted(&control, &sandbox, asked.port)).collect();
-    let created = Created {
-        status: sandbox.state,
-        ttl_seconds: sandbox.ttl_seconds,
-        sandbox: sandbox.into(),
-        hosted_ports,
+    refuse(&[("image", request.image.is_some() && request.from.is_some())], "cannot be set with from")?;
+    let made = match request.count.unwrap_or(1) {
+        1 => vec![control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?],
+        2.. if request.from.is_none() => {
+            return Err(ApiError::invalid("count_requires_from", "a count above 1 needs from"));
+        }
+        2.. if request.fail_fast == Some(true) => {
+            return Err(ApiError::invalid(
+                "count_with_fail_fast",
+                "a count above 1 cannot be set with failFast",
+            ));
+        }
+        2.. if request.hosted_ports.as_ref().is_some_and(|ports| !ports.is_empty()) => {
+            return Err(ApiError::invalid(
+                "count_with_hosted_ports",
+                "a count above 1 cannot be set with hostedPorts",
+            ));
+        }
+        _ => control.create_many(&caller, request.copies()?).await?,
     };
+    let ports = request.hosted_ports.iter().flatten();
+    let hosted_ports = ports.map(|asked| super::network::hosted(&control, &made[0], asked.port)).collect();
+    let made: Vec<Sandbox> = made.into_iter().map(Sandbox::from).collect();
+    let sandbox = made[0].clone();
+    let sandboxes = Some(made).filter(|made| made.len() > 1);
+    let created =
+        Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox, hosted_ports, sandboxes };
     Ok((StatusCode::ACCEPTED, reply("sandbox.created", created)))
 }
 
@@ -114,7 +133,10 @@ async fn fork(
     Path(id): Path<String>,
     Body(request): Body<StartRequest>,
 ) -> Accepted<Forked> {
-    refuse(&[("image", request.image.is_some())], "cannot be set on a fork")?;
+    refuse(
+        &[("image", request.image.is_some()), ("from", request.from.is_some())],
+        "cannot be set on a fork",
+    )?;
     let copies = match request.live {
         Some(true) => control.fork_live(&caller, &id, request.copies()?).await?,
         _ => vec![control.fork(&caller, &id, request.new_sandbox()?).await?],
@@ -142,6 +164,7 @@ async fn resume(
 ) -> Accepted<Action> {
     let fixed = [
         ("image", request.image.is_some()),
+        ("from", request.from.is_some()),
         ("name", request.name.is_some()),
         ("at", request.at.is_some()),
         ("live", request.live.is_some()),

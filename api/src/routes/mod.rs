@@ -8,6 +8,7 @@ mod disks;
 mod exec;
 mod images;
 mod lifecycle;
+mod named;
 mod network;
 mod sandboxes;
 mod snapshots;
@@ -30,6 +31,7 @@ pub(crate) fn all() -> Routes {
         .merge(images::routes())
         .merge(lifecycle::routes())
         .merge(network::routes())
+        .merge(named::routes())
         .merge(sandboxes::routes())
         .merge(store::routes())
         .merge(snapshots::routes())

@@ -156,6 +156,8 @@ pub struct StartRequest {
     pub hosted_ports: Option<Vec<HostRequest>>,
     /// For create.
     pub image: Option<String>,
+    /// For create: a named snapshot, a share code or an image. With it, `count` makes that many or none.
+    pub from: Option<String>,
     pub snapshots: Option<bool>,
     pub count: Option<u32>,
 }
@@ -208,6 +210,9 @@ pub struct Created {
     pub ttl_seconds: Option<u32>,
     pub sandbox: Sandbox,
     pub hosted_ports: Vec<HostedPort>,
+    /// All of them, if `count` was above 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandboxes: Option<Vec<Sandbox>>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

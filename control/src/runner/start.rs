@@ -67,7 +67,10 @@ impl Runner {
                 self.slot.set(|held| (held.guest, held.base) = (Some(guest), base));
                 self.control.apply(&self.id, |sandbox| sandbox.became_ready(report)).await.map(drop)
             }
-            Some(Err(error)) => self.fail(format!("it could not start: {}", describe(&error))).await,
+            Some(Err(error)) => {
+                let cause = self.unreadable().await.unwrap_or(error);
+                self.fail(format!("it could not start: {}", describe(&cause))).await
+            }
             // A machine that has run commands may hold writes that the stop must still get out of it.
             None if had_machine => Ok(()),
             None => self.end_machine().await,
@@ -75,6 +78,12 @@ impl Runner {
     }
 
     /// `None` if the saved memory turned out to be of no use, and the start is to begin again without it.
+    /// Why the store cannot give the first block of the disk, if it cannot. A guest sees only an I/O error.
+    async fn unreadable(&self) -> Option<Error> {
+        let disk = self.control.store.reader(self.slot.record().root?);
+        tokio::time::timeout(Duration::from_secs(10), disk.read_at(0, 1)).await.ok()?.err().map(Error::from)
+    }
+
     async fn bring_up(&mut self, mut record: Sandbox) -> Result<Option<(Guest, StartReport)>> {
         let mut watch = Stopwatch { lap: Instant::now(), phases: Vec::new() };
         let slot = self.slot.clone();
