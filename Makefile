@@ -33,3 +33,9 @@ fuzz:
 		cargo test --release --workspace -- --nocapture fuzz random_damage mangled_replies
 	PROPTEST_RNG_SEED=$(SEED) PROPTEST_CASES=50000 SLIPWAY_POWER_CUT_SEEDS=100 \
 		cargo test --release --workspace -- format::tests store::index store::startup power_cut
+
+# Cold starts and hydration from S3, beside qemu-nbd and restic. CASES picks some of them.
+.PHONY: bench-bucket
+bench-bucket:
+	scripts/install-prerequisites bench-bucket
+	cargo bench --workspace --bench bucket -- $(CASES)
