@@ -37,6 +37,10 @@ impl Config {
     pub(crate) fn store(&self) -> Result<slipway_blockstore::Config> {
         let mut store = slipway_blockstore::Config::new(self.home.store(), self.open_bucket()?);
         store.key_file = self.key_file.clone();
+        if slipway_emulated_host::is_inside() {
+            // A start takes seconds there.
+            store.head_start *= 5;
+        }
         store.cache_bytes = self.settings.cache_size.unwrap_or(store.cache_bytes);
         store.unsaved_bytes = self.settings.unsaved_limit.unwrap_or(store.unsaved_bytes);
         store.reserve_bytes = self.settings.disk_reserve.unwrap_or(store.reserve_bytes);

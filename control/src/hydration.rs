@@ -1,6 +1,6 @@
 //! How much of a running sandbox's disk its host has, and waiting for the rest.
 
-use slipway_blockstore::{Hydration, HydrationState};
+use slipway_blockstore::{Hydration, HydrationState, Volume};
 use slipway_images::Step;
 
 use crate::slot::{Held, Slot};
@@ -37,7 +37,11 @@ impl Held {
 impl Slot {
     /// Waits until the whole disk is in the cache, or cannot be. It never returns for a disk that is closed.
     pub(crate) async fn hydrated(&self, mut progress: impl FnMut(Step)) -> Result<()> {
-        let mut changes = self.until(|held| held.volume.as_ref().map(|(volume, _)| volume.hydration())).await;
+        let hurried = |(volume, _): &(Volume, u32)| {
+            volume.hurry();
+            volume.hydration()
+        };
+        let mut changes = self.until(|held| held.volume.as_ref().map(hurried)).await;
         let id = self.read(|held| held.record.id.clone());
         loop {
             let now: Hydration = *changes.borrow_and_update();

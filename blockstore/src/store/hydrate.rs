@@ -17,8 +17,6 @@ use crate::{BLOCK_SIZE, Error, PackId, Result, Root};
 
 /// How many background requests the host has in flight. While a guest waits for a miss, it has one.
 const LANES: u32 = 8;
-/// How long a cold start has the link to itself, unless it says sooner that it is done.
-const HEAD_START: Duration = Duration::from_secs(3);
 /// How long evictions are gathered before the disk is counted again.
 const RECOUNT_AFTER: Duration = Duration::from_millis(250);
 
@@ -95,7 +93,8 @@ impl Shared {
         let cold = self.store.load_startup(root).await;
         self.warmed.cancel();
         if cold {
-            let _started = tokio::time::timeout(HEAD_START, self.started.cancelled()).await;
+            let _started =
+                tokio::time::timeout(self.store.0.config.head_start, self.urgent.cancelled()).await;
         }
         loop {
             let root = *base.borrow_and_update();

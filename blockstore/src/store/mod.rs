@@ -78,6 +78,8 @@ pub struct Config {
     pub hydrate: bool,
     /// Store what a start read, to fetch it at once the next time. On by default for a remote bucket.
     pub startup_sets: bool,
+    /// How long a cold start has the link to itself, unless it says sooner that it is done.
+    pub head_start: Duration,
     /// How long a read retries missing or altered data before it fails. A Disk waits out an outage however
     /// long it is; a [`Reader`] waits this long.
     pub patience: Duration,
@@ -98,6 +100,7 @@ impl Config {
             pack_bytes: u64::from(PACK_BLOCKS) * BLOCK_SIZE,
             hydrate: true,
             startup_sets: bucket.is_remote(),
+            head_start: Duration::from_secs(3),
             patience: Duration::from_secs(10),
             save_limit: Duration::from_secs(24 * 3600),
             witness: None,

@@ -247,10 +247,15 @@ impl Frozen {
             writer.compact(MAX_SCRAPS).await?;
         }
         let mut root = writer.store_tree().await?;
+        let began_with = shared.state.lock().began_with.take_if(|_| root != base && room);
+        if let Some(earlier) = began_with {
+            let earlier = shared.store.startup_reads(earlier).await;
+            shared.state.lock().earlier_reads = earlier;
+        }
         let reads = {
             let state = shared.state.lock();
             let due = root != base && room && (options.startup || !state.reads_stored);
-            if due { state.reads.clone() } else { Vec::new() }
+            if due { [&state.earlier_reads[..], &state.reads].concat() } else { Vec::new() }
         };
         if !reads.is_empty() {
             match writer.store_startup(root, &reads).await {

@@ -268,6 +268,7 @@ impl Session {
                     {
                         return Some("its record of reads is out of range".into());
                     }
+                    tracing::trace!(target: "slipway_reads", disk = shared.id, ?reads);
                     shared.update(|state| (state.reads, state.reads_stored) = (reads, false));
                 }
             }

@@ -17,7 +17,7 @@ use crate::format::block_set::BlockSet;
 use crate::format::ids::{Blocks, PACK_BLOCKS};
 use crate::format::pack::{FRAME_BLOCKS, Layout};
 use crate::format::{self, Magic, Malformed};
-use crate::{BLOCK, ErrorKind, PackId, Result, Root};
+use crate::{BLOCK, BLOCK_SIZE, ErrorKind, MAX_DISK_SIZE, PackId, Result, Root};
 
 const MAGIC: &Magic = b"SWSTRT";
 /// The most blocks in a set, and in its list. Together they fit in a pack.
@@ -26,14 +26,23 @@ const MAX_LIST_BLOCKS: u32 = 128;
 
 /// For each pack, the first and the count of each run.
 type List = Vec<(PackId, Vec<(u16, u16)>)>;
+/// The first block and the count of each read that a set was made from, on the disk.
+type Reads = Vec<(u64, u32)>;
+
+/// The start of a set.
+struct Head {
+    marks: Marks,
+    reads: Reads,
+    /// The block at which the copies start.
+    copies: usize,
+}
 
 /// The sets that are being loaded. Forks that start together share one load.
 #[derive(Default)]
 pub(super) struct Loads(Mutex<HashMap<PackId, Shared<BoxFuture<'static, ()>>>>);
 
-/// The list at the start of a set, and the block at which the copies start.
-fn parse(bytes: &[u8]) -> Result<(Marks, usize), Malformed> {
-    let (list, rest): (List, _) = format::decode(MAGIC, bytes)?;
+fn parse(bytes: &[u8]) -> Result<Head, Malformed> {
+    let ((list, reads), rest): ((List, Reads), _) = format::decode(MAGIC, bytes)?;
     let mut marks = Marks::default();
     for (pack, runs) in list {
         for run in
@@ -43,7 +52,9 @@ fn parse(bytes: &[u8]) -> Result<(Marks, usize), Malformed> {
             marks.insert(run);
         }
     }
-    Ok((marks, (bytes.len() - rest.len()).div_ceil(BLOCK)))
+    let is_sound = |&(block, count): &(u64, u32)| block < MAX_DISK_SIZE / BLOCK_SIZE && count <= MAX_BLOCKS;
+    format::ensure(reads.iter().all(is_sound), "it lists a read that no disk has")?;
+    Ok(Head { marks, reads, copies: (bytes.len() - rest.len()).div_ceil(BLOCK) })
 }
 
 fn count(marks: &Marks) -> u32 {
@@ -92,7 +103,7 @@ impl Store {
             let frames = frames.map(|frame| Layout::unpack(&layout, frame..frame + 1, &whole, 0));
             let frames = frames.collect::<Result<Vec<_>, _>>()?;
             let listed = frames.len().min((MAX_LIST_BLOCKS / FRAME_BLOCKS) as usize);
-            let (marks, start) = parse(&frames[..listed].concat())?;
+            let Head { marks, copies: start, .. } = parse(&frames[..listed].concat())?;
             let whole = layout.live.count() == layout.blocks && start as u32 + count(&marks) == layout.blocks;
             format::ensure(whole, "it does not hold the blocks that it lists")
                 .map(|()| (marks, start, frames))
@@ -122,10 +133,16 @@ impl Store {
         join_all(writes.collect::<Vec<_>>()).await.into_iter().collect()
     }
 
-    async fn startup_list(&self, set: PackId) -> Result<Marks> {
+    /// The reads that a root's start-up sets were made from. Without them a start is only slower.
+    pub(super) async fn startup_reads(&self, root: Root) -> Reads {
+        let Some(newest) = root.startup[1].or(root.startup[0]) else { return Vec::new() };
+        self.startup_head(newest).await.map(|head| head.reads).unwrap_or_default()
+    }
+
+    async fn startup_head(&self, set: PackId) -> Result<Head> {
         let fetched = self.fetch(set, 0..MAX_LIST_BLOCKS).await?;
         let head = fetched.get(0..fetched.pack.layout.blocks.min(MAX_LIST_BLOCKS))?;
-        Ok(parse(head).map_err(malformed(fetched.pack.info))?.0)
+        parse(head).map_err(malformed(fetched.pack.info))
     }
 }
 
@@ -149,28 +166,28 @@ impl Writer {
             }
         }
         if let Some(large) = root.startup[0] {
-            match self.store.startup_list(large).await {
-                Ok(held) => {
+            match self.store.startup_head(large).await {
+                Ok(Head { marks: held, .. }) => {
                     let (rest, unwanted) = (without(&wanted, &held), count(&without(&held, &wanted)));
                     if (count(&rest) + unwanted) * 2 <= count(&wanted) {
-                        return Ok([Some(large), self.store_set(rest).await?]);
+                        return Ok([Some(large), self.store_set(rest, reads).await?]);
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::Damaged => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok([self.store_set(wanted).await?, None])
+        Ok([self.store_set(wanted, reads).await?, None])
     }
 
-    async fn store_set(&mut self, marks: Marks) -> Result<Option<PackId>> {
+    async fn store_set(&mut self, marks: Marks, reads: &[(u64, u32)]) -> Result<Option<PackId>> {
         if marks.0.is_empty() {
             return Ok(None);
         }
         let runs =
             |blocks: &BlockSet| blocks.runs().map(|run| (run.start as u16, run.len() as u16)).collect();
         let list: List = marks.0.iter().map(|(pack, blocks)| (*pack, runs(blocks))).collect();
-        let mut head = format::encode(MAGIC, &list);
+        let mut head = format::encode(MAGIC, &(list, &reads[..reads.len().min(MAX_BLOCKS as usize)]));
         head.resize(head.len().next_multiple_of(BLOCK), 0);
         (self.packs.capacity, self.packs.indexed) = (PACK_BLOCKS, false);
         self.packs.seed_cache = false;
@@ -206,8 +223,8 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_list_that_parses_stays_inside_packs(body in mutated(postcard::to_stdvec::<List>(&vec![(PackId([1; 16]), vec![(16000, 300); 9])]).unwrap())) {
-            if let Ok((marks, _)) = parse(&checksummed(MAGIC, &body)) {
+        fn a_list_that_parses_stays_inside_packs(body in mutated(postcard::to_stdvec::<(List, Reads)>(&(vec![(PackId([1; 16]), vec![(16000, 300); 9])], vec![(5, 8)])).unwrap())) {
+            if let Ok(Head { marks, .. }) = parse(&checksummed(MAGIC, &body)) {
                 prop_assert!(marks.0.values().flat_map(BlockSet::runs).all(|run| run.end <= PACK_BLOCKS));
             }
         }

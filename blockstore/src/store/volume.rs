@@ -53,6 +53,8 @@ pub(super) struct Shared {
     pub(super) lost: Notify,
     /// Cancelled once misses need not wait for the start-up set.
     pub(super) warmed: CancellationToken,
+    /// Cancelled once hydration need not leave the link to a start.
+    pub(super) urgent: CancellationToken,
     /// Cancelled when the guest has started.
     pub(super) started: CancellationToken,
     pub(super) closed: CancellationToken,
@@ -68,6 +70,9 @@ pub(super) struct State {
     /// What the last start read, and whether the base's start-up set is made from that.
     pub(super) reads: Vec<(u64, u32)>,
     pub(super) reads_stored: bool,
+    /// A root whose recorded start came before `reads`, until that has been loaded into `earlier_reads`.
+    pub(super) began_with: Option<Root>,
+    pub(super) earlier_reads: Vec<(u64, u32)>,
     pub(super) hydrating: bool,
     pub(super) lost_for_space: bool,
 }
@@ -163,6 +168,7 @@ impl Store {
             lost: Notify::new(),
             warmed: CancellationToken::new(),
             started: CancellationToken::new(),
+            urgent: CancellationToken::new(),
             closed: CancellationToken::new(),
         });
         shared.update(|state| state.changed = self.0.overlays.layers(id).last().copied().unwrap_or(0));
@@ -251,6 +257,18 @@ impl Volume {
             shared.session().inspect(|session| session.send(ToDisk::Report, Vec::new()));
         }
         shared.started.cancel();
+        self.hurry();
+    }
+
+    /// Says that the guest was restored with the base's recorded start in its memory. It will not read that again,
+    /// but its next cold start will.
+    pub fn continues_start(&self) {
+        self.shared().state.lock().began_with = Some(self.base());
+    }
+
+    /// Has hydration begin now, even if the guest is still starting.
+    pub fn hurry(&self) {
+        self.shared().urgent.cancel();
     }
 }
 

@@ -122,6 +122,9 @@ impl Runner {
                         Err(error) => return self.without_memory(describe(&error)),
                     },
                 };
+                if found.warm || memory.is_some() {
+                    volume.continues_start();
+                }
                 let machine = self.machine.insert(found.launched).machine.clone();
                 let plugged = self.plug(&machine, disk).boxed();
                 watch.lap("machine");
