@@ -94,6 +94,11 @@ impl Shared {
     /// Call this after the files are queued, so that the Disk hears of an eviction after the grant.
     pub(super) fn hold(self: &Arc<Self>, leases: Vec<Lease>) {
         leases.into_iter().for_each(|lease| lease.entry.hold(self.clone()));
+        // While they were leased, these files could not be evicted.
+        let cache = self.store.0.cache.clone();
+        if cache.bytes() > cache.limit {
+            tokio::task::spawn_blocking(move || cache.trim(cache.limit, true));
+        }
     }
 
     /// Makes a new layer's name durable, off the caller's path, and then lets the Disk's flushes finish.
