@@ -5,6 +5,7 @@ mod commands;
 mod copying;
 mod daemon;
 mod disks;
+mod guest;
 mod harness;
 mod history;
 mod identity;
