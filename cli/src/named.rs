@@ -19,6 +19,9 @@ pub(crate) enum Verb {
     Save {
         id: String,
         name: String,
+        /// Save its memory too, so that sandboxes start with its services already up
+        #[arg(long)]
+        live: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -53,9 +56,12 @@ pub(crate) enum Verb {
 impl Verb {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::Save { id, name, format } => {
-                let named =
-                    save(client, SaveRequest { sandbox_id: id, name, ..SaveRequest::default() }).await?;
+            Self::Save { id, name, live, format } => {
+                let named = save(
+                    client,
+                    SaveRequest { sandbox_id: id, name, live: Some(live), ..SaveRequest::default() },
+                )
+                .await?;
                 format.print(&named, |named| named.name.clone())
             }
             Self::Rm { name, format } => format.print(&remove(client, &name).await?, |_| String::new()),

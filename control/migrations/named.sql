@@ -5,6 +5,7 @@ CREATE TABLE named_snapshots (
     name TEXT NOT NULL,
     snapshot TEXT UNIQUE,
     root TEXT,
+    memory_root TEXT,
     saving_on TEXT,
     record TEXT NOT NULL,
     UNIQUE (owner, name)

@@ -17,7 +17,7 @@ const SAVE_FIRST: u64 = 32 * MIB;
 fn not_running(sandbox: &Sandbox) -> Error {
     Error::conflict(
         "machine_not_running",
-        format!("{} is {}, so it has no memory to keep", sandbox.id, sandbox.state.label()),
+        format!("{} stopped or restarted while its memory was being kept", sandbox.id),
     )
 }
 
@@ -29,9 +29,8 @@ impl Control {
             self.room_to_capture(&self.guest(caller, &sandbox.id).await?)?;
         }
         let mut change = self.edit_for(caller, &sandbox.id).await?;
-        let paused = change.state == State::Archived && change.saved_memory().is_some();
-        if !change.state.is_active() && !paused && !change.stop().is_some_and(|stop| stop.memory) {
-            return Err(not_running(&change));
+        if !change.stop().is_some_and(|stop| stop.memory) {
+            change.ensure_has_memory()?;
         }
         change.request_pause();
         change.commit().await
@@ -45,6 +44,7 @@ impl Control {
         copies: Vec<NewSandbox>,
     ) -> Result<Vec<Sandbox>> {
         let source = self.find(caller, source).await?;
+        source.ensure_has_memory()?;
         let mut planned = Vec::new();
         for new in copies {
             let mut copy = source.fork(&caller.account, &self.host)?;
@@ -73,11 +73,7 @@ impl Control {
                     (change.root, change.memory) = (Some(disk), Some(source.memory_with(id, None, disk)));
                 } else {
                     let source = lock_record(&mut change.transaction, &source.id).await?;
-                    let memory = source
-                        .saved_memory()
-                        .filter(|_| caller.sees(&source))
-                        .ok_or_else(|| not_running(&source))?;
-                    (change.root, change.memory) = (source.root, Some(memory.clone()));
+                    (change.root, change.memory) = (source.root, Some(source.paused_memory()?.clone()));
                 }
                 commit_new(change, &new).await
             };

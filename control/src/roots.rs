@@ -12,6 +12,7 @@ const ROOTS: &str = "
     UNION ALL SELECT 'disk', id, name, root FROM disks
     UNION ALL SELECT 'snapshot', id, sandbox, root FROM snapshots
     UNION ALL SELECT 'named snapshot', snapshot, name, root FROM named_snapshots WHERE root IS NOT NULL
+    UNION ALL SELECT 'memory', snapshot, name, memory_root FROM named_snapshots WHERE memory_root IS NOT NULL
     UNION ALL SELECT 'image', id, name, root FROM images
     UNION ALL SELECT 'origin', name, name, root FROM origins
 ";

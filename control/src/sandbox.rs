@@ -265,7 +265,7 @@ impl Sandbox {
 
     /// Takes a request's variables and auto-stop, and starts the clock.
     pub(crate) fn configure(&mut self, launch: &Launch) -> Result<()> {
-        self.refuse_secrets_in_memory(launch.no_env)?;
+        self.saved_memory().into_iter().try_for_each(|saved| saved.allow_without_env(launch.no_env))?;
         if launch.no_env {
             self.no_env = true;
             self.env.clear();

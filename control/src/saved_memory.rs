@@ -51,10 +51,25 @@ impl Sandbox {
         SavedMemory { id: id.into(), root, disk, shape: self.size.shape(), secrets, used: false }
     }
 
-    /// Taking secrets out of a running process is not possible.
-    pub(crate) fn refuse_secrets_in_memory(&self, no_env: bool) -> Result<()> {
-        if no_env && self.saved_memory().is_some_and(|saved| saved.secrets) {
-            let message = "this memory holds variables or secrets, so it cannot start without them: start from the disk alone";
+    /// The memory of a paused sandbox.
+    pub(crate) fn paused_memory(&self) -> Result<&SavedMemory> {
+        self.saved_memory().filter(|_| self.state == State::Archived).ok_or_else(|| {
+            let message = format!("{} is {}, so it has no memory to keep", self.id, self.state.label());
+            Error::conflict("machine_not_running", message)
+        })
+    }
+
+    /// It runs, or is paused.
+    pub(crate) fn ensure_has_memory(&self) -> Result<()> {
+        if self.state.is_active() { Ok(()) } else { self.paused_memory().map(drop) }
+    }
+}
+
+impl SavedMemory {
+    /// Secrets cannot be taken out of a running process.
+    pub(crate) fn allow_without_env(&self, no_env: bool) -> Result<()> {
+        if no_env && self.secrets {
+            let message = "this memory holds variables or secrets, so it cannot start without them";
             return Err(Error::conflict("memory_holds_secrets", message));
         }
         Ok(())

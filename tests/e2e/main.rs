@@ -1,5 +1,6 @@
 //! The real binary with real guests. This is one test program, so that most tests can share one daemon.
 
+mod bench;
 mod bucket;
 mod commands;
 mod copying;

@@ -10,6 +10,7 @@ use crate::harness::{Sandbox, alone, eventually, shared, text};
 fn remember(sandbox: &Sandbox, value: &str) {
     let line = format!("cd /dev/shm; mkfifo ask; v={value}; while :; do echo $v > ask; sleep 0.2; done");
     sandbox.verb("exec", &["--detach", "--", "bash", "-c", &line]);
+    sandbox.sh("until [ -p /dev/shm/ask ]; do sleep 0.1; done");
 }
 
 fn recall(sandbox: &Sandbox) -> String {
@@ -97,6 +98,20 @@ fn live_copies_keep_the_processes_and_get_an_identity_of_their_own() {
     copies[0].stop();
     copies[0].resume();
     assert_eq!(copies[0].sh("cat f"), format!("before\n{}", copies[0].id));
+}
+
+#[test]
+fn a_live_named_snapshot_starts_with_its_processes_up_and_outlives_its_source() {
+    let host = shared();
+    let source = host.minimal();
+    remember(&source, "served");
+    host.ok(&["snapshot", "save", &source.id, "served-live", "--live"]);
+    drop(source);
+    assert_eq!(recall(&host.sandbox(host.ok(&["new", "--from", "served-live"]))), "served");
+
+    let code = host.ok(&["snapshot", "share", "served-live"]);
+    assert_eq!(host.sandbox(host.ok(&["new", "--from", &code])).sh("ls /dev/shm"), "");
+    host.ok(&["snapshot", "rm", "served-live"]);
 }
 
 #[test]

@@ -35,9 +35,9 @@ type Saving = Result<(StatusCode, Reply<SavingNamed>)>;
 #[utoipa::path(post, path = "/saved-snapshots", request_body = SaveRequest,
     responses((status = 202, body = Success<SavingNamed>)))]
 async fn save_saved_snapshot(control: Api, caller: Who, Body(request): Body<SaveRequest>) -> Saving {
-    let SaveRequest { sandbox_id, name, labels, inherit_env, wait } = request;
+    let SaveRequest { sandbox_id, name, labels, inherit_env, live, wait } = request;
     let (labels, inherit_env) = (labels.unwrap_or_default(), inherit_env.unwrap_or(true));
-    let request = slipway_control::SaveRequest { name, labels, inherit_env };
+    let request = slipway_control::SaveRequest { name, labels, inherit_env, live: live == Some(true) };
     let (mut named, save) = control.save_named(&caller, &sandbox_id, request).await?;
     if wait == Some(true) {
         named = save.await.map_err(slipway_control::Error::from)??;

@@ -72,6 +72,8 @@ pub struct SaveRequest {
     pub labels: Option<Pairs>,
     /// False keeps the source's `env` and `noEnv` from the sandboxes that start from it.
     pub inherit_env: Option<bool>,
+    /// Saves the memory too, so that sandboxes start with its processes alive.
+    pub live: Option<bool>,
     /// Answers only once the save has ended, and with its error if it failed.
     pub wait: Option<bool>,
 }

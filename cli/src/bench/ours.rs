@@ -91,6 +91,9 @@ impl Ours {
         for sandbox in self.client.sandboxes(&label_filter(&[(LABEL.into(), self.run.clone())])).await? {
             self.delete(&sandbox.id).await?;
         }
-        self.spares(true).await
+        match self.client.request(Method::DELETE, &["saved-snapshots", &self.run]).call().await {
+            Err(error) if error.code() != Some("not_found") => Err(error),
+            _ => self.spares(true).await,
+        }
     }
 }

@@ -30,6 +30,8 @@ macro_rules! rows {
 rows! {
     Create "ms" "create",
     CreateNoSpares "ms" "create, no spares",
+    Named "ms" "create from a named snapshot",
+    NamedNoSpares "ms" "create from a named snapshot, no spares",
     PeerRestore "ms" "Firecracker: restore",
     PeerPool "ms" "Firecracker: restored already, in a pool",
     CreateDefault "ms" "create at the default size",
@@ -95,7 +97,7 @@ impl Row {
             CreateNoSpares | Resume | ResumeNoSpares | Fork | ForkNoSpares => &[&[PeerRestore], &[PeerBoot]],
             CreateDefault | CreateBase => &[&[Create]],
             CreateDefaultNoSpares => &[&[CreateNoSpares]],
-            ResumePaused => &[&[PeerRestore]],
+            Named | NamedNoSpares | ResumePaused => &[&[PeerRestore]],
             PauseAgain => &[&[PeerLargeSnapshot], &[PeerCopy]],
             ForkLive => &[&[PeerCopy]],
             Exec => &[&[PeerExec]],

@@ -31,6 +31,8 @@ const WARM: &str = "warm";
 pub(super) enum Group {
     /// Create, with and without spare machines
     Create,
+    /// Create from a much-used named snapshot
+    Named,
     /// Resume and fork of a stopped sandbox
     Resume,
     /// A command on a running sandbox
@@ -136,6 +138,7 @@ impl Work {
             self.progress.borrow_mut().show(&format!("measuring: {group:?}").to_lowercase(), 0);
             let outcome = match group {
                 Group::Create => self.create().await,
+                Group::Named => self.named().await,
                 Group::Resume => self.resume().await,
                 Group::Exec => self.exec().await,
                 Group::Burst => self.burst().await,
@@ -241,6 +244,28 @@ impl Work {
         Ok(())
     }
 
+    async fn named(&self) -> Result<()> {
+        let save = json!({"sandboxId": self.stopped().await?, "name": self.ours.run, "wait": true});
+        self.ours.client.post(&["saved-snapshots"]).json(&save).call().await?;
+        let from = json!({"from": self.ours.run});
+        // Its template is made after a few uses, once starts have paused.
+        for _ in 0..30 {
+            let id = self.greet(self.ours.make(SANDBOXES, &from).await?).await?;
+            let warm = self.ours.last_start(&id).await?.is_some_and(|start| start.warm);
+            self.ours.delete(&id).await?;
+            if warm {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        for () in self.rounds(false) {
+            self.make(Row::NamedNoSpares, false, SANDBOXES, &from).await?;
+            self.peer_restore().await?;
+            self.make(Row::Named, true, SANDBOXES, &from).await?;
+        }
+        Ok(())
+    }
+
     async fn resume(&self) -> Result<()> {
         let id = self.stopped().await?;
         for () in self.rounds(false) {
@@ -269,6 +294,7 @@ impl Work {
         for () in self.rounds(true) {
             self.ours.client.post(&["store", "evict"]).call().await?;
             self.start(Row::ResumeCold, true, self.resumed(&id)).await?;
+            self.ours.client.wait(&id, Goal::Hydrated).await?;
             self.ours.put_away(&id, "stop").await?;
         }
         Ok(())

@@ -18,8 +18,9 @@ use crate::change::lock_record;
 use crate::database::{Transaction, now};
 use crate::request::check_labels;
 use crate::save::Reason;
+use crate::saved_memory::SavedMemory;
 use crate::upkeep::Garbage;
-use crate::{Caller, Control, Error, Pairs, Refusal, Result, Size, Snapshot, describe, ids};
+use crate::{Caller, Control, Error, Pairs, Refusal, Result, Size, Snapshot, catalog, describe, ids};
 
 /// Words that follow `snapshot` in Boat's command line.
 const RESERVED: [&str; 8] = ["latest", "tree", "pull", "rm", "save", "current", "self", "new"];
@@ -48,6 +49,8 @@ pub struct NamedDisk {
     /// New at each save.
     pub snapshot: String,
     root: Root,
+    /// Starts at this size carry on from it. A share code never gives it.
+    pub memory: Option<SavedMemory>,
     generation: u32,
     pub size: Size,
     pub image: String,
@@ -61,6 +64,8 @@ pub struct SaveRequest {
     pub labels: Pairs,
     /// Whether sandboxes that start from it take the source's variables, and its `no_env`.
     pub inherit_env: bool,
+    /// Saves the memory too.
+    pub live: bool,
 }
 
 pub fn check_snapshot_name(name: &str) -> Result<()> {
@@ -127,13 +132,15 @@ impl Named {
 
     async fn commit(self, mut transaction: Transaction) -> Result<Self> {
         sqlx::query(
-            "UPDATE named_snapshots SET snapshot = $2, root = $3, saving_on = $4, record = $5 WHERE id = $1",
+            "UPDATE named_snapshots SET snapshot = $2, root = $3, saving_on = $4, record = $5, \
+             memory_root = $6 WHERE id = $1",
         )
         .bind(&self.id)
         .bind(self.disk.as_ref().map(|disk| disk.snapshot.as_str()))
         .bind(self.disk.as_ref().map(|disk| disk.root.to_string()))
         .bind(self.saving_on.as_deref())
         .bind(serde_json::to_string(&self)?)
+        .bind(self.disk.as_ref().and_then(|disk| Some(disk.memory.as_ref()?.root?.to_string())))
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await?;
@@ -172,11 +179,14 @@ impl Control {
         check_labels(&request.labels)?;
         let source = self.find(caller, sandbox).await?;
         source.saved_disk()?;
-        let (control, owner) = (self.clone(), caller.account.clone());
+        if request.live {
+            source.ensure_has_memory()?;
+        }
+        let (control, caller, owner) = (self.clone(), caller.clone(), caller.account.clone());
         // In a task of its own: a name that is marked as being saved must have its save.
         let begin = async move {
             let named = control.mark_saving(&owner, &source.id, &request).await?;
-            Ok((named, tokio::spawn(control.finish_save(owner, source.id, request))))
+            Ok((named, tokio::spawn(control.finish_save(caller, owner, source.id, request))))
         };
         tokio::spawn(begin).await?
     }
@@ -209,12 +219,13 @@ impl Control {
 
     async fn finish_save(
         self: Arc<Self>,
+        caller: Caller,
         owner: String,
         source: String,
         request: SaveRequest,
     ) -> Result<Named> {
         let name = request.name.clone();
-        let outcome = self.capture(&owner, &source, request).await;
+        let outcome = self.capture(&caller, &owner, &source, request).await;
         self.upkeep.expect(Garbage::Aged);
         let tidied = match &outcome {
             Ok(_) => self.forget_derived().await,
@@ -228,17 +239,44 @@ impl Control {
         Ok(named)
     }
 
-    async fn capture(self: &Arc<Self>, owner: &str, source: &str, request: SaveRequest) -> Result<Named> {
-        if let Some(slot) = self.slot(source) {
-            self.save(&slot, Reason::Named).await?;
+    async fn capture(
+        self: &Arc<Self>,
+        caller: &Caller,
+        owner: &str,
+        source: &str,
+        request: SaveRequest,
+    ) -> Result<Named> {
+        let mut running = None;
+        match self.slot(source) {
+            Some(slot) if request.live && slot.read(|held| held.record.state.is_active()) => {
+                let (snapshot, captured) = self.capture_running(caller, source).await?;
+                running = Some((
+                    captured.store(&self.store, snapshot.domain(), None).await?,
+                    snapshot,
+                    captured.image,
+                ));
+            }
+            Some(slot) => self.save(&slot, Reason::Named).await?,
+            None => {}
         }
         let mut transaction = self.database.begin().await?;
         let source = lock_record(&mut transaction, source).await?;
-        let root = source.saved_disk()?;
+        let (root, memory) = match &running {
+            Some((stored, snapshot, image)) => {
+                snapshot.hold(&mut transaction).await?;
+                catalog::commit(&mut transaction, &stored.ticket).await?;
+                let (id, root) = (self.memories.add(image), snapshot.root.grown(source.size.disk_bytes())?);
+                self.keep_image(&id, image.clone());
+                (root, Some(source.memory_with(&id, Some(stored.root), root)))
+            }
+            None if request.live => (source.saved_disk()?, Some(source.paused_memory()?.clone())),
+            None => (source.saved_disk()?, None),
+        };
         let defaults = source.defaults.filter(|_| source.state != crate::State::Deleted);
         let disk = NamedDisk {
             snapshot: uuid::Uuid::new_v4().to_string(),
             root,
+            memory,
             generation: source.generation,
             size: source.size,
             image: source.image,

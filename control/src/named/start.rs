@@ -57,6 +57,8 @@ impl Seed {
         sandbox.defaults = Some(disk.defaults.clone());
         if self.code.is_none() {
             (sandbox.env, sandbox.no_env) = (disk.env.clone(), disk.no_env);
+            sandbox.memory = disk.memory.clone();
+            sandbox.memory.iter().try_for_each(|saved| saved.allow_without_env(launch.no_env))?;
         }
         Ok(sandbox)
     }
@@ -104,6 +106,9 @@ impl Control {
     /// Finds the best disk for a sandbox. The first use of a share code by an account copies the snapshot.
     pub(crate) async fn derive(self: &Arc<Self>, seed: &mut Seed, sandbox: &Sandbox) -> Result<()> {
         let (disk, size) = (&seed.disk, sandbox.size);
+        if sandbox.memory.is_some() && size == disk.size {
+            return Ok(());
+        }
         let name = format!("named {} for {}", disk.snapshot, sandbox.owner);
         let warm = format!("{name} {}x{}x{} on {}", size.vcpus, size.memory_mib, size.disk_gib, self.host);
         seed.derived = self.find_origin(&warm, &disk.defaults).await?.filter(|origin| self.is_paired(origin));
