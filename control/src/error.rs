@@ -40,6 +40,8 @@ pub enum Error {
     Fenced { id: String },
     #[error("the guest did not {task} within {seconds} s")]
     Silent { task: &'static str, seconds: u64 },
+    #[error("the guest's last writes do not fit on the host: No space left on device")]
+    HostFull,
     #[error("the machine ended: {0}")]
     Ended(slipway_vmm::Exit),
     #[error("using saved memory")]

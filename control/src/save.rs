@@ -96,9 +96,13 @@ impl Control {
             self.sync(&id, &guest, reason).await;
         }
         match self.store_volume(&id, &volume, epoch, reason, |_| {}).await {
-            // A stop that ended meanwhile has saved all of it.
+            // A stop or a salvage that ended meanwhile has saved all of it.
             Err(_)
-                if slot.read(|held| held.record.state == State::Archived || held.record.epoch != epoch) =>
+                if slot.read(|held| {
+                    held.record.state == State::Archived
+                        || held.record.epoch != epoch
+                        || held.volume.is_none()
+                }) =>
             {
                 Ok(())
             }

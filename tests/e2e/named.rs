@@ -32,7 +32,7 @@ fn a_name_outlives_its_source_and_its_copies_outlive_it() {
     let larger = from(&host, "outliving", &["--disk", "53G", "--no-env"]);
 
     host.ok(&["snapshot", "rm", "outliving"]);
-    assert_eq!(larger.sh("cat f; echo $WORD; df -BG --output=size / | tr -dc 0-9"), "two\n\n53");
+    assert_eq!(larger.sh("cat f; echo $WORD; df -BG --output=size / | tail -1 | tr -dc 0-9"), "two\n\n53");
     assert_contains!(host.fails(1, &["new", "--from", "outliving"]), "there is no named snapshot or image");
     assert_contains!(host.fails(1, &["snapshot", "save", &first.id, "Bad_Name"]), "lower-case letters");
 }

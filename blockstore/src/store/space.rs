@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
-use super::{Store, blocking};
+use super::{Store, Volume, blocking};
+use crate::format::link::ToDisk;
 use crate::{Error, ErrorKind};
 
 /// Stalled writes go on when this much is free beside the reserve.
@@ -49,10 +50,32 @@ impl Reserve {
         true
     }
 
+    /// Gives up half, once.
+    fn halve(&self) -> bool {
+        let mut held = self.held.lock();
+        let shrink = || File::options().write(true).open(self.path())?.set_len(self.bytes / 2);
+        let halved = *held && self.bytes > 0 && shrink().is_ok();
+        *held &= !halved;
+        halved
+    }
+
     fn release(&self) -> bool {
         let mut held = self.held.lock();
         *held = self.bytes == 0;
         fs::remove_file(self.path()).is_ok()
+    }
+}
+
+impl Volume {
+    /// Lets writes that wait for space use half the reserve, for a disk that is about to be saved for the last
+    /// time. The other half stays for that save.
+    pub async fn use_reserve(&self) {
+        let store = self.shared().store.clone();
+        if blocking(move || store.0.reserve.halve()).await {
+            self.shared()
+                .session()
+                .inspect(|session| session.send(ToDisk::Retry { writes: true }, Vec::new()));
+        }
     }
 }
 

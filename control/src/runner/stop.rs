@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use slipway_blockstore::Volume;
+use slipway_blockstore::{Stall, Volume};
 use slipway_guest_agent::client::Frozen;
 use slipway_vmm::Exit;
 
@@ -20,6 +20,20 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 const QUIET_LIMIT: Duration = Duration::from_secs(30);
 /// For one that keeps writing, as a guest with gigabytes in its page cache does.
 const FREEZE_LIMIT: Duration = Duration::from_secs(600);
+/// For the store to find room for writes that wait.
+const ROOM_LIMIT: Duration = Duration::from_secs(5);
+
+/// Returns once writes wait for space that the reserve cannot give.
+async fn out_of_space(volume: &Volume) {
+    let mut status = volume.status();
+    let waits = |stalled| stalled == Some(Stall::NoSpace);
+    while status.wait_for(|now| waits(now.stalled)).await.is_ok() {
+        volume.use_reserve().await;
+        if tokio::time::timeout(ROOM_LIMIT, status.wait_for(|now| !waits(now.stalled))).await.is_err() {
+            return;
+        }
+    }
+}
 
 impl Runner {
     pub(super) async fn stop(&mut self, record: &Sandbox) -> Result<()> {
@@ -70,6 +84,10 @@ impl Runner {
             Some(guest) => self.quieten(&guest, &volume, stop).await,
             None => Ok(None),
         };
+        // The guest still has those writes, so it runs on.
+        if matches!(quiet, Err(Error::HostFull)) && !stop.forced {
+            return Err(Error::HostFull);
+        }
         let lacking = quiet
             .as_ref()
             .err()
@@ -132,6 +150,7 @@ impl Runner {
         let frozen = tokio::select! {
             frozen = guest.ask("freeze its file system", FREEZE_LIMIT, |agent| agent.freeze()) => frozen,
             error = hung => Err(error),
+            () = out_of_space(volume) => return Err(Error::HostFull),
         };
         let paused = guest.machine.pause().await;
         match frozen {
