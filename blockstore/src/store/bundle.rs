@@ -44,6 +44,8 @@ impl Bundle {
         let mut config = Config::new(folder, Bucket::folder(folder)?);
         (config.cache_bytes, config.reserve_bytes) = (u64::MAX, 0);
         let store = Store::load(config, Arc::new(MemoryCatalog::default())).await?;
+        // A bundle has no owner, so nobody can take it over.
+        store.0.term.get_or_init(|| 0);
         let base = Root::empty(super::import::size_of_file(&file)?)?;
         let root =
             Writer::new(&store, Domain::PUBLIC, base, Workers::All, true).import(file, drop).await?.root;
