@@ -39,3 +39,8 @@ fuzz:
 bench-bucket:
 	scripts/install-prerequisites bench-bucket
 	cargo bench --workspace --bench bucket -- $(CASES)
+
+# Starts from a named snapshot ten recipes deep, beside starts from its image.
+.PHONY: bench-recipes
+bench-recipes: build
+	scripts/bench-recipes

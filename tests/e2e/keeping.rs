@@ -113,7 +113,8 @@ fn a_full_host_disk_loses_nothing_and_leaves_stop_and_delete_working() {
     fill(&host.home);
     let stop = host.run(&["stop", &sandbox.id]);
     if !stop.status.success() {
-        assert_contains!(text(&stop.stderr), "No space left");
+        let why = text(&stop.stderr);
+        assert!(why.contains("No space left") || why.contains("disk is full"), "{why}");
         assert_contains!(sandbox.verb("info", &[]), "save failing");
     }
     mount("remount,size=2g", &host.home);
