@@ -86,6 +86,14 @@ pub(crate) fn bad_query(name: &str, value: &str, wanted: &str) -> ApiError {
     ApiError::invalid("invalid_query", format!("{name} is {wanted}, not {value:?}"))
 }
 
+/// A number in a query that runs from 1.
+pub(crate) fn within(name: &str, value: u64, most: u64) -> Result<u64> {
+    match (1..=most).contains(&value) {
+        true => Ok(value),
+        false => Err(bad_query(name, &value.to_string(), &format!("1 to {most}"))),
+    }
+}
+
 /// A delete repeats what it deletes in a header.
 pub(crate) fn confirmed(headers: &HeaderMap, id: &str) -> Result<()> {
     if headers.get(CONFIRM_HEADER).is_some_and(|value| value.as_bytes() == id.as_bytes()) {

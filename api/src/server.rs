@@ -51,7 +51,7 @@ pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<(
         .layer(middleware::from_fn_with_state(app.clone(), admit))
         .with_state(app);
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = axum::serve(listener, router.into_make_service())
+    let server = axum::serve(listener, router.into_make_service_with_connect_info::<std::net::SocketAddr>())
         .with_graceful_shutdown(stopped.clone().cancelled_owned());
     tokio::select! {
         outcome = server => outcome,
@@ -66,6 +66,10 @@ async fn admit(State(control): State<Arc<Control>>, mut request: Request, next: 
     let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
     let answer = async move {
         let began = Instant::now();
+        if request.uri().path().strip_prefix(BASE_PATH).is_some_and(|path| routes::TOKENLESS.contains(&path))
+        {
+            return Ok(next.run(request).await);
+        }
         let bearer = request
             .headers()
             .get(header::AUTHORIZATION)

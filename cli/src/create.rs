@@ -293,6 +293,21 @@ impl Resume {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct Recover {
+    id: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Recover {
+    pub(crate) async fn run(self) -> Result<()> {
+        let client = Client::connect().await?;
+        let begun: OneSandbox = client.post(&["sandboxes", &self.id, "recover"]).read().await?;
+        self.format.print(&ready(&client, &begun.sandbox.id).await?, |_| String::new())
+    }
+}
+
+#[derive(clap::Args)]
 pub(crate) struct Run {
     #[command(flatten)]
     create: Create,

@@ -74,6 +74,8 @@ enum Verb {
     Pause(lifecycle::Pause),
     /// Start a stopped, paused or lost sandbox again
     Resume(create::Resume),
+    /// Replace the machine of a sandbox that has stopped answering, keeping its disk
+    Recover(create::Recover),
     /// Start a new sandbox from a copy of another's disk
     Fork(create::Fork),
     /// Take a sandbox's disk back to one of its snapshots, saving the present first
@@ -137,6 +139,7 @@ impl Verb {
             Self::Stop(verb) => verb.run().await?,
             Self::Pause(verb) => verb.run().await?,
             Self::Resume(verb) => verb.run().await?,
+            Self::Recover(verb) => verb.run().await?,
             Self::Fork(verb) => verb.run().await?,
             Self::Rollback(verb) => verb.run().await?,
             Self::Snapshot(verb) => verb.run().await?,

@@ -65,6 +65,7 @@ impl Control {
             slots: Default::default(),
 
             locks: Default::default(),
+            commands: Default::default(),
             disks: Default::default(),
             upkeep: Default::default(),
             alarm: Default::default(),
@@ -81,6 +82,8 @@ impl Control {
         control.recover_named().await?;
         crate::images::clear_imports(&control.config.home.imports())?;
         control.recover().await?;
+        control.take_up_commands().await?;
+        tokio::spawn(control.clone().keep_writing_commands());
         control.recover_disks().await?;
         tokio::spawn(control.clone().keep_collecting());
         tokio::spawn(control.clone().keep_spares());
@@ -196,6 +199,7 @@ impl Control {
         if let Err(error) = self.stop_all_disks().await {
             tracing::error!("{}", describe(&error));
         }
+        self.finish_commands().await;
         self.finish_recording().await;
         self.store.close().await;
         self.database.close().await;

@@ -20,6 +20,8 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("packs", include_str!("../migrations/packs.sql")),
     ("images", include_str!("../migrations/images.sql")),
     ("disks", include_str!("../migrations/disks.sql")),
+    ("commands", include_str!("../migrations/commands.sql")),
+    ("requests", include_str!("../migrations/requests.sql")),
     ("recovery", include_str!("../migrations/recovery.sql")),
     ("named", include_str!("../migrations/named.sql")),
 ];

@@ -1,6 +1,6 @@
 //! Public URLs: which ports have one, what it is, and who may use it.
 //!
-//! A URL is made of the sandbox's id and the port, so it is the same across resumes and needs no table.
+//! A URL is made of the sandbox's subdomain and the port, so it is the same across resumes.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
+use crate::subdomain::is_subdomain;
 use crate::{Caller, Control, Error, Home, Result, Sandbox, State, ids};
 
 /// The query parameter that opens a private URL.
@@ -59,12 +60,12 @@ impl Hosting {
         format!("{}-{port}.{}", sandbox.replace('_', "-"), self.domain)
     }
 
-    /// The sandbox and port that a `Host` header names.
+    /// The subdomain and port that a `Host` header names.
     pub fn parse_host(&self, host: &str) -> Option<(String, u16)> {
         let name = host.split(':').next()?.to_ascii_lowercase();
         let (sandbox, port) = name.split_once('.')?.0.rsplit_once('-')?;
-        let (sandbox, port) = (sandbox.replacen('-', "_", 1), port.parse().ok()?);
-        (ids::is_sandbox(&sandbox) && self.host_name(&sandbox, port) == name).then_some((sandbox, port))
+        let port = port.parse().ok()?;
+        (is_subdomain(sandbox) && self.host_name(sandbox, port) == name).then(|| (sandbox.into(), port))
     }
 }
 
@@ -121,7 +122,7 @@ impl Control {
     }
 
     /// With its token, unless it is public.
-    pub fn url_of(&self, sandbox: &str, hosted: &HostedPort) -> String {
+    pub fn url_of(&self, sandbox: &Sandbox, hosted: &HostedPort) -> String {
         let hosting = self.hosting();
         let port =
             hosting.public_port.or(hosting.listen.map(|address| address.port())).filter(|&port| port != 443);
@@ -131,7 +132,7 @@ impl Control {
         } else {
             format!("/?{TOKEN_PARAMETER}={}", hosted.token)
         };
-        format!("https://{}{port}{query}", hosting.host_name(sandbox, hosted.request.port))
+        format!("https://{}{port}{query}", hosting.host_name(&sandbox.subdomain(), hosted.request.port))
     }
 
     pub async fn host_port(
@@ -174,7 +175,7 @@ mod tests {
         let hosting = Hosting::default();
         assert_eq!(
             hosting.parse_host("BX-abcdefgh-80.slipway.localhost:8443"),
-            Some(("bx_abcdefgh".into(), 80))
+            Some(("bx-abcdefgh".into(), 80))
         );
         for label in
             ["bx-abcdefgh-080", "bx_abcdefgh-80", "bx-abcdefgh-+80", "bx-abcdefgh-80.x", "bx-abcdefgh", ""]

@@ -8,7 +8,7 @@ use crate::units::format_size;
 use crate::{Caller, Control, Error, Guest, Result, Sandbox};
 
 /// Kept while a command runs. What a disk has read by the end of its first is what its next start fetches first.
-pub struct Commanded(Option<Slot>);
+pub struct Commanded(pub(crate) Option<Slot>);
 
 impl Drop for Commanded {
     fn drop(&mut self) {

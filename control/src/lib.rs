@@ -10,6 +10,7 @@ mod browse;
 mod bucket;
 mod catalog;
 mod change;
+mod command_log;
 mod config;
 mod daemon;
 mod database;
@@ -20,6 +21,7 @@ mod headroom;
 pub mod home;
 mod hosting;
 mod hydration;
+mod idempotency;
 pub mod ids;
 mod images;
 mod lifecycle;
@@ -46,13 +48,19 @@ mod slot;
 mod snapshots;
 mod spares;
 mod ssh;
+mod subdomain;
 mod templates;
+mod transfers;
 pub mod units;
+mod unresponsive;
 mod upkeep;
 mod wait;
 
 pub use accounts::{Caller, NewToken};
 pub use browse::{Listed, SnapshotFile};
+pub use command_log::{
+    CommandFilter, CommandMode, CommandState, Excerpt, LoggedCommand, OutputCount, OutputStream, Recording,
+};
 pub use config::{Config, Hypervisor, Settings};
 pub use daemon::Status;
 pub use disks::{Disk, Import, Serving, Session};
@@ -61,6 +69,7 @@ pub use guest::Guest;
 pub use home::Home;
 pub use hosting::{HostRequest, HostedPort, Hosting, TOKEN_PARAMETER};
 pub use hydration::Commanded;
+pub use idempotency::Idempotency;
 pub use images::{Image, Incoming};
 pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
@@ -82,6 +91,7 @@ pub use slipway_images::{BuiltIn, Credentials, Progress, Step};
 pub use slipway_net::Policy;
 pub use snapshots::Snapshot;
 pub use ssh::SshAccess;
+pub use transfers::Transfer;
 pub use upkeep::Checkup;
 pub use wait::Goal;
 
@@ -106,6 +116,7 @@ pub struct Control {
     slots: slot::Slots,
     recorder: std::sync::Arc<recovery::Recorder>,
     locks: change::Locks,
+    commands: command_log::CommandLog,
     disks: disks::Disks,
     upkeep: upkeep::Upkeep,
     alarm: retention::Alarm,

@@ -128,6 +128,9 @@ impl Control {
             check_labels(&labels)?;
             change.labels = labels;
         }
+        if let Some(subdomain) = update.subdomain {
+            change.set_subdomain(subdomain).await?;
+        }
         if update.ttl.is_some() {
             change.set_ttl(update.ttl)?;
         }
@@ -200,11 +203,16 @@ pub(crate) fn describe(sandbox: &mut Sandbox, new: &NewSandbox) -> Result<()> {
     }
     check_labels(&new.labels)?;
     sandbox.labels = new.labels.clone();
+    sandbox.unmonitored = new.monitoring.map_or(sandbox.unmonitored, |monitoring| !monitoring);
+    sandbox.ephemeral = new.ephemeral;
     new.hosted.iter().try_for_each(|request| sandbox.host_port(request.clone()))?;
     sandbox.configure(&new.launch)
 }
 
 pub(crate) async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<Sandbox> {
+    if let Some(key) = &new.idempotency {
+        key.claim(&mut change).await?;
+    }
     if new.unique_name {
         let holder: Option<String> = sqlx::query_scalar(
             "SELECT id FROM sandboxes WHERE owner = $1 AND name = $2 AND state <> 'deleted' LIMIT 1",

@@ -25,6 +25,7 @@ impl Control {
     /// A stop that saves the memory too.
     pub async fn pause(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Sandbox> {
         let sandbox = self.find(caller, id).await?;
+        sandbox.ensure_snapshots()?;
         if sandbox.state.is_active() {
             self.room_to_capture(&self.guest(caller, &sandbox.id).await?)?;
         }

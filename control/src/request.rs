@@ -58,12 +58,19 @@ pub struct NewSandbox {
     pub from: Option<String>,
     pub labels: Pairs,
     pub hosted: Vec<crate::HostRequest>,
+    /// A fork inherits it.
+    pub monitoring: Option<bool>,
+    /// It gets no snapshots, and a stop erases its disk.
+    pub ephemeral: bool,
+    /// [`Control::once`](crate::Control::once) sets it.
+    pub idempotency: Option<crate::Idempotency>,
 }
 
 #[derive(Default)]
 pub struct Update {
     pub name: Option<String>,
     pub labels: Option<Pairs>,
+    pub subdomain: Option<String>,
     pub ttl: Option<Ttl>,
 }
 

@@ -69,13 +69,15 @@ pub struct Retention {
     stopped: Keep,
     /// How long a sandbox stays in `error` before it counts as stopped.
     error: Keep,
+    /// The history of commands.
+    pub(crate) commands: Keep,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        let [all, hourly, daily, stopped, error] =
-            [HOUR, DAY, 14 * DAY, 14 * DAY, 3 * DAY].map(|time| Keep(Some(time)));
-        Self { all, hourly, daily, stopped, error }
+        let [all, hourly, daily, stopped, error, commands] =
+            [HOUR, DAY, 14 * DAY, 14 * DAY, 3 * DAY, 7 * DAY].map(|time| Keep(Some(time)));
+        Self { all, hourly, daily, stopped, error, commands }
     }
 }
 
@@ -184,7 +186,9 @@ impl Control {
     pub(crate) async fn keep_retention(self: Arc<Self>) {
         let mut outcome = self.redate().await;
         loop {
-            if let Err(error) = outcome.and(self.thin().await).and(self.expire_due().await) {
+            if let Err(error) =
+                outcome.and(self.thin().await).and(self.expire_due().await).and(self.forget_commands().await)
+            {
                 tracing::error!("dropping what is past its time: {}", describe(&error));
                 self.alarm.no_later_than(Some(now() + RETRY));
             }
@@ -209,6 +213,19 @@ impl Control {
             let oldest: Option<i64> = oldest.bind(tier.name()).fetch_one(&self.database).await?;
             self.alarm.no_later_than(oldest.and_then(|at| keep.until(timestamp(at))));
         }
+        Ok(())
+    }
+
+    /// Once an hour at most, since commands come by the thousand. One that still runs is kept.
+    async fn forget_commands(&self) -> Result<()> {
+        let keep = self.retention().commands;
+        let Some(milliseconds) = keep.milliseconds() else { return Ok(()) };
+        let forget = sqlx::query("DELETE FROM commands WHERE created_at <= $1 AND status <> 'running'");
+        forget.bind(now().as_millisecond() - milliseconds).execute(&self.database).await?;
+        let oldest: Option<i64> =
+            sqlx::query_scalar("SELECT MIN(created_at) FROM commands").fetch_one(&self.database).await?;
+        self.alarm
+            .no_later_than(oldest.and_then(|at| keep.until(timestamp(at))).map(|due| due.max(now() + HOUR)));
         Ok(())
     }
 

@@ -24,6 +24,8 @@ pub enum State {
     Provisioning,
     /// A fork's first start.
     Cloning,
+    /// The API shows it as `idle`.
+    #[serde(alias = "idle")]
     Ready,
     Archiving,
     Archived,
@@ -133,6 +135,16 @@ pub struct Sandbox {
     /// The ports that have a public URL. A fork has none of them.
     #[serde(default)]
     pub hosted: BTreeMap<u16, HostedPort>,
+    /// The one that was chosen for it.
+    pub(crate) subdomain: Option<String>,
+    /// Nothing is recorded of its commands.
+    #[serde(default)]
+    pub unmonitored: bool,
+    /// It has no snapshots, and a stop erases its disk.
+    #[serde(default)]
+    pub ephemeral: bool,
+    /// When its machine was last replaced because it did not answer.
+    pub(crate) reset_at: Option<Timestamp>,
     pub forked_from: Option<String>,
     /// The disk as it was last saved, or else as it was given.
     pub root: Option<Root>,
@@ -180,6 +192,10 @@ impl Sandbox {
             no_env: false,
             network: NetworkRules::default(),
             hosted: BTreeMap::new(),
+            subdomain: None,
+            unmonitored: false,
+            ephemeral: false,
+            reset_at: None,
             forked_from: None,
             root: None,
             memory: None,
@@ -203,6 +219,7 @@ impl Sandbox {
     /// A new sandbox with this one's disk, size and variables, and neither its labels nor its auto-stop.
     pub(crate) fn fork(&self, owner: &str, host: &str) -> Result<Self> {
         self.ensure_not_expired()?;
+        self.ensure_snapshots()?;
         if self.root.is_none() || (self.state.is_starting() && self.snapshot.is_none()) {
             let message = format!("a fork needs a completed snapshot, and {} has not started yet", self.id);
             return Err(Error::conflict("fork_failed", message));
@@ -213,6 +230,7 @@ impl Sandbox {
             env: self.env.clone(),
             no_env: self.no_env,
             network: self.network.clone(),
+            unmonitored: self.unmonitored,
             forked_from: Some(self.id.clone()),
             root: self.root,
             ..Self::new(owner, host, &self.image, self.size)
@@ -227,9 +245,17 @@ impl Sandbox {
         Err(Error::conflict("snapshot_data_expired", message))
     }
 
+    pub(crate) fn ensure_snapshots(&self) -> Result<()> {
+        match self.ephemeral {
+            true => Err(Error::conflict("snapshots_off", format!("{} was made with snapshots off", self.id))),
+            false => Ok(()),
+        }
+    }
+
     /// The disk as it was last saved or given.
     pub(crate) fn saved_disk(&self) -> Result<Root> {
         self.ensure_not_expired()?;
+        self.ensure_snapshots()?;
         self.root.ok_or_else(|| Error::conflict("sandbox_not_ready", format!("{} has no disk yet", self.id)))
     }
 
@@ -392,6 +418,9 @@ impl Sandbox {
         self.error = None;
         self.save_error = None;
         self.stopped_at = now;
+        if self.ephemeral {
+            self.lose_disk();
+        }
     }
 
     pub(crate) fn resume(&mut self, host: &str, launch: &Launch) -> Result<()> {

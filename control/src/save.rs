@@ -82,7 +82,7 @@ impl Control {
         });
         let problems: Vec<&str> = sandbox.save_error.as_deref().into_iter().chain(stall).collect();
         Safety {
-            stored_up_to: if idle { Some(now()) } else { sandbox.saved_at },
+            stored_up_to: if idle { Some(now()) } else { sandbox.saved_at }.filter(|_| !sandbox.ephemeral),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
         }
     }
@@ -145,7 +145,9 @@ impl Control {
         if ended || change.epoch != epoch || change.host.as_ref() != Some(&self.host) {
             return Err(Error::Fenced { id: id.into() });
         }
-        if saved.changed() || change.snapshot.is_none() {
+        if change.ephemeral {
+            catalog::commit(&mut change.transaction, saved.ticket()).await?;
+        } else if saved.changed() || change.snapshot.is_none() {
             catalog::commit(&mut change.transaction, saved.ticket()).await?;
             let snapshot = change.next_snapshot(saved.root(), reason);
             let snapshot =
@@ -170,6 +172,10 @@ impl Control {
         let mut status = volume.status();
         loop {
             volume.changed().await;
+            if slot.read(|held| held.record.ephemeral) {
+                // Its overlay is bounded like any other, so what does not fit goes to the store until the stop.
+                drop(status.wait_for(|status| status.wants_save).await);
+            }
             let _ = tokio::time::timeout_at(due, status.wait_for(|status| status.wants_save)).await;
             // A stop makes a save of its own, and a machine that is starting has nothing to lose yet.
             slot.until_record(|record| record.state == State::Ready).await;

@@ -167,7 +167,9 @@ impl Control {
 
     /// Saves a sandbox's disk now. If nothing has changed since its newest snapshot, that one is the result.
     pub async fn take_snapshot(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Snapshot> {
-        let id = self.find(caller, id).await?.id;
+        let sandbox = self.find(caller, id).await?;
+        sandbox.ensure_snapshots()?;
+        let id = sandbox.id;
         if let Some(slot) = self.slot(&id) {
             self.save(&slot, Reason::Taken).await?;
         }

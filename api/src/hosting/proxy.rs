@@ -91,7 +91,8 @@ impl Visit {
     async fn answer(&self, mut request: Request<Incoming>) -> Result<Response, Refusal> {
         let hosting = self.control.hosting();
         let host = text(request.headers(), header::HOST).ok_or(UNKNOWN)?.to_owned();
-        let (sandbox, port) = hosting.parse_host(&host).ok_or(UNKNOWN)?;
+        let (subdomain, port) = hosting.parse_host(&host).ok_or(UNKNOWN)?;
+        let sandbox = self.control.sandbox_at(&subdomain).await.map_err(|_| BROKEN)?.ok_or(UNKNOWN)?;
         let hosted = self.control.hosted_port(&sandbox, port).await.map_err(|_| BROKEN)?.ok_or(UNKNOWN)?;
         // On a public port a parameter of this name is the guest's own.
         let given = if hosted.request.public { Vec::new() } else { take_query_tokens(request.uri_mut()) };
@@ -100,7 +101,7 @@ impl Visit {
         // To a browser all sandboxes are one site, so it would send the cookie for any of their pages.
         let own_page = request.headers().get(header::ORIGIN).is_none_or(|origin| {
             let host = origin.to_str().ok().and_then(|origin| origin.strip_prefix("https://"));
-            host.and_then(|host| hosting.parse_host(host)).is_some_and(|(other, _)| other == sandbox)
+            host.and_then(|host| hosting.parse_host(host)).is_some_and(|(other, _)| other == subdomain)
         });
         if !(hosted.request.public || given.is_some() || remembered && own_page) {
             return Err(PRIVATE);

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
-use slipway_control::{Pairs, check_variables};
+use slipway_control::{Pairs, Recording, check_variables};
 use slipway_guest_agent::client::{Event, Output};
-use slipway_guest_agent::protocol::{Command, Offsets, Program, Stdin};
+use slipway_guest_agent::protocol::{Command, Program, Stdin};
 use tokio::sync::mpsc;
 use utoipa_axum::routes;
 
@@ -21,7 +21,7 @@ const MAX_STDIN: usize = 5 << 20;
 const MAX_OUTPUT: usize = 8 << 20;
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(command)).routes(routes!(status)).routes(routes!(signal))
+    Routes::new().routes(routes!(command)).routes(routes!(signal))
 }
 
 /// What every way of running a command shares.
@@ -67,7 +67,7 @@ impl CommandRequest {
 /// Runs a command. A blocking one keeps 8 MiB of each output, and says when it left some out.
 #[utoipa::path(post, path = "/sandboxes/{sandboxId}/commands", params(("sandboxId" = String, Path)),
     request_body = CommandRequest, responses((status = 200, content(
-        (Success<CommandFinished> = "application/json"), (CommandFrame = "application/x-ndjson")))))]
+        (Success<CommandReply> = "application/json"), (CommandFrame = "application/x-ndjson")))))]
 async fn command(
     control: Api,
     caller: Who,
@@ -80,23 +80,32 @@ async fn command(
     let command = request.into_command()?;
     let (guest, commanded) = control.guest_for_command(&caller, &id).await?;
     let agent = guest.agent()?;
+    let mode = match (detached, streamed) {
+        (true, _) => CommandMode::Detached,
+        (_, true) => CommandMode::Stream,
+        _ => CommandMode::Sync,
+    };
+    let mut recording = control.record_command(&commanded, mode, &shown, command.cwd.as_deref());
+    let command_id = recording.id();
     if detached {
         let started_at = jiff::Timestamp::now();
         let started = agent.spawn(command).await?;
+        recording.detach(started.id);
         let started = CommandStarted {
             success: true,
+            command_id,
             process_id: started.id,
             pid: started.pid,
             command: shown,
             started_at,
         };
-        return Ok(reply("command.started", started).into_response());
+        return Ok(reply("command.started", CommandReply::Started(started)).into_response());
     }
     if streamed {
         let (_, _, output) = agent.exec(command).await?;
         return Ok(lines(async move |frames| {
-            let _ = frames.send(CommandFrame::Started).await;
-            let last = stream(output, &frames).await.unwrap_or_else(|error| {
+            let _ = frames.send(CommandFrame::Started { command_id }).await;
+            let last = stream(output, recording, &frames).await.unwrap_or_else(|error| {
                 let Problem { code, message, .. } = error.problem();
                 CommandFrame::Error { error: code, message, retryable: false }
             });
@@ -105,21 +114,32 @@ async fn command(
         }));
     }
     let finished = agent.run(command, MAX_OUTPUT).await?;
+    recording.output(OutputStream::Stdout, &finished.stdout, finished.stdout.len() as u64);
+    recording.output(OutputStream::Stderr, &finished.stderr, finished.stderr.len() as u64);
+    recording.finish(finished.exit, finished.written);
     let finished = CommandFinished {
+        command_id,
+        signal: signal_of(finished.exit),
         ending: finished.exit.into(),
         stdout_truncated: finished.written.stdout > finished.stdout.len() as u64,
         stderr_truncated: finished.written.stderr > finished.stderr.len() as u64,
         stdout: String::from_utf8_lossy(&finished.stdout).into(),
         stderr: String::from_utf8_lossy(&finished.stderr).into(),
     };
-    Ok(reply("command.finished", finished).into_response())
+    Ok(reply("command.finished", CommandReply::Finished(finished)).into_response())
 }
 
 /// Sends the output, and returns the last frame.
-async fn stream(mut output: Output, frames: &mpsc::Sender<CommandFrame>) -> Result<CommandFrame> {
+async fn stream(
+    mut output: Output,
+    mut recording: Recording,
+    frames: &mpsc::Sender<CommandFrame>,
+) -> Result<CommandFrame> {
     let (mut stdout, mut stderr) = (Text::default(), Text::default());
     let exit = loop {
-        let frame = match output.next().await?.ok_or(slipway_guest_agent::client::Error::Closed)? {
+        let event = output.next().await?.ok_or(slipway_guest_agent::client::Error::Closed)?;
+        recording.event(&event, output.offsets());
+        let frame = match event {
             Event::Stdout(bytes) => CommandFrame::Stdout { data: stdout.push(&bytes) },
             Event::Stderr(bytes) => CommandFrame::Stderr { data: stderr.push(&bytes) },
             Event::Exit(exit) => break exit,
@@ -135,53 +155,31 @@ async fn stream(mut output: Output, frames: &mpsc::Sender<CommandFrame>) -> Resu
     Ok(CommandFrame::Exit(exit.into()))
 }
 
+/// How many bytes at the end may be the start of a character.
+pub(super) fn unfinished(bytes: &[u8]) -> usize {
+    let end = &bytes[bytes.len().saturating_sub(3)..];
+    let invalid = end.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
+    if str::from_utf8(invalid).is_err_and(|error| error.error_len().is_none()) { invalid.len() } else { 0 }
+}
+
 /// Holds back the start of a character that a piece of output cut in two.
 #[derive(Default)]
-struct Text(Vec<u8>);
+pub(super) struct Text(Vec<u8>);
 
 impl Text {
-    fn push(&mut self, bytes: &[u8]) -> String {
+    pub(super) fn held(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    pub(super) fn push(&mut self, bytes: &[u8]) -> String {
         self.0.extend_from_slice(bytes);
-        let unfinished = self.0.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-        let rest = self.0.split_off(self.0.len() - unfinished);
+        let rest = self.0.split_off(self.0.len() - unfinished(&self.0));
         String::from_utf8_lossy(&std::mem::replace(&mut self.0, rest)).into()
     }
 
-    fn finish(self) -> Option<String> {
+    pub(super) fn finish(self) -> Option<String> {
         (!self.0.is_empty()).then(|| String::from_utf8_lossy(&self.0).into())
     }
-}
-
-/// A detached command's state, and the last 8 MiB of each output.
-#[utoipa::path(get, path = "/sandboxes/{sandboxId}/commands/{processId}",
-    params(("sandboxId" = String, Path), ("processId" = u64, Path)), responses((status = 200, body = Success<CommandStatus>)))]
-async fn status(
-    control: Api,
-    caller: Who,
-    Path((id, process_id)): Path<(String, u64)>,
-) -> Result<Reply<CommandStatus>> {
-    let agent = control.guest(&caller, &id).await?.agent()?;
-    let (status, mut output) = agent.attach(process_id, Offsets { stdout: 0, stderr: 0 }, false).await?;
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    while let Some(event) = output.next().await?.filter(|_| stdout.len() + stderr.len() < 2 * MAX_OUTPUT) {
-        match event {
-            Event::Stdout(bytes) => stdout.extend(bytes),
-            Event::Stderr(bytes) => stderr.extend(bytes),
-            Event::Exit(_) => {}
-        }
-    }
-    let status = CommandStatus {
-        success: true,
-        process_id,
-        status: if status.exit.is_some() { "exited" } else { "running" }.into(),
-        running: status.exit.is_none(),
-        exit_code: status.exit.map(|exit| exit.shell_status()),
-        stdout_truncated: status.written.stdout > stdout.len() as u64,
-        stderr_truncated: status.written.stderr > stderr.len() as u64,
-        stdout: String::from_utf8_lossy(&stdout).into(),
-        stderr: String::from_utf8_lossy(&stderr).into(),
-    };
-    Ok(reply("command.status", status))
 }
 
 /// Signals a running command's process group.

@@ -5,8 +5,8 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use futures::StreamExt;
 use slipway_control::Guest;
-use slipway_guest_agent::client::Files;
-use slipway_guest_agent::protocol::Access;
+use slipway_guest_agent::client::{Download, Files, Upload};
+use slipway_guest_agent::protocol::{Access, Entry};
 use utoipa_axum::routes;
 
 use super::Routes;
@@ -37,11 +37,8 @@ async fn copy_out(
         true => ("folder", files(&guest, &query)?.pack(&query.path, None).await?),
         false => ("file", files(&guest, &query)?.read(&query.path).await?),
     };
-    let body = futures::stream::try_unfold(download, async |mut download| {
-        download.next().await.map(|bytes| bytes.map(|bytes| (bytes, download)))
-    });
     let about = [(KIND_HEADER, kind.to_owned()), (MODE_HEADER, entry.mode.to_string())];
-    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], about, Body::from_stream(body)))
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], about, body_of(download)))
 }
 
 /// Writes the body as a file, which appears only once it is whole, or unpacks it into a folder.
@@ -62,15 +59,25 @@ async fn copy_in(
     {
         path = format!("{}/{name}", path.trim_end_matches('/'));
     }
-    let mut upload = match query.folder {
+    let upload = match query.folder {
         Some(true) => files(&guest, &query)?.unpack(&path).await?,
         _ => files(&guest, &query)?.write(&path, query.mode).await?,
     };
+    Ok(reply("file.copied", Copied { path: fill(upload, body).await?.path }))
+}
+
+pub(super) fn body_of(download: Download) -> Body {
+    Body::from_stream(futures::stream::try_unfold(download, async |mut download| {
+        download.next().await.map(|bytes| bytes.map(|bytes| (bytes, download)))
+    }))
+}
+
+pub(super) async fn fill(mut upload: Upload, body: Body) -> Result<Entry> {
     let mut body = body.into_data_stream();
     while let Some(bytes) = body.next().await {
         let bytes = bytes
             .map_err(|error| ApiError::invalid("incomplete_body", format!("the body broke off: {error}")))?;
         upload.write(&bytes).await?;
     }
-    Ok(reply("file.copied", Copied { path: upload.finish().await?.path }))
+    Ok(upload.finish().await?)
 }

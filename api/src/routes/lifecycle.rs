@@ -3,7 +3,7 @@
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::Deserialize;
-use slipway_control::{Launch, NewSandbox, SizeRequest, Step};
+use slipway_control::{Idempotency, Launch, NewSandbox, SizeRequest, Step};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
@@ -25,6 +25,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(resume))
         .routes(routes!(stop))
         .routes(routes!(pause))
+        .routes(routes!(recover))
         .routes(routes!(get_stop))
         .routes(routes!(delete))
         .routes(routes!(get_deletion))
@@ -47,11 +48,7 @@ impl StartRequest {
                 format!("there is no environment {name:?}"),
             ));
         }
-        let unsupported = [
-            ("snapshots: false", self.snapshots == Some(false)),
-            ("a count above 1", self.count.is_some_and(|count| count != 1)),
-        ];
-        refuse(&unsupported, "is not supported")?;
+        refuse(&[("a count above 1", self.count.is_some_and(|count| count != 1))], "needs from or live")?;
         Ok(Launch {
             size: SizeRequest {
                 sandbox_type: self.sandbox_type,
@@ -86,17 +83,32 @@ impl StartRequest {
             from: self.from.clone(),
             labels: self.labels.clone().unwrap_or_default(),
             hosted: self.hosted_ports.iter().flatten().cloned().map(Into::into).collect(),
+            monitoring: self.monitoring,
+            ephemeral: self.snapshots == Some(false),
+            idempotency: None,
         })
+    }
+
+    /// `source` is the sandbox that it forks.
+    fn key(&self, caller: &Who, headers: &HeaderMap, source: Option<&str>) -> Result<Option<Idempotency>> {
+        let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+        let request = serde_json::to_vec(&(source, self)).expect("wire types have string keys");
+        Ok(Some(Idempotency::new(caller, key.as_bytes(), &request)?))
     }
 }
 
 /// Starts a new sandbox from an image, a named snapshot or a share code.
-#[utoipa::path(post, path = "/sandboxes", request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
-async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) -> Accepted<Created> {
+#[utoipa::path(post, path = "/sandboxes", params(("Idempotency-Key" = Option<String>, Header)),
+    request_body = StartRequest, responses((status = 202, body = Success<Created>)))]
+async fn create(
+    control: Api,
+    caller: Who,
+    headers: HeaderMap,
+    Body(request): Body<StartRequest>,
+) -> Accepted<Created> {
     refuse(&[("at", request.at.is_some()), ("live", request.live.is_some())], "can be set only on a fork")?;
     refuse(&[("image", request.image.is_some() && request.from.is_some())], "cannot be set with from")?;
-    let made = match request.count.unwrap_or(1) {
-        1 => vec![control.create(&caller, request.image.as_deref(), request.new_sandbox()?).await?],
+    let wanted = match request.count.unwrap_or(1) {
         2.. if request.from.is_none() => {
             return Err(ApiError::invalid("count_requires_from", "a count above 1 needs from"));
         }
@@ -112,35 +124,57 @@ async fn create(control: Api, caller: Who, Body(request): Body<StartRequest>) ->
                 "a count above 1 cannot be set with hostedPorts",
             ));
         }
-        _ => control.create_many(&caller, request.copies()?).await?,
+        _ => request.copies()?,
     };
-    let ports = request.hosted_ports.iter().flatten();
+    let make = |mut wanted: Vec<NewSandbox>| {
+        let (control, caller, image) = (&control, &caller, request.image.as_deref());
+        async move {
+            match wanted.len() {
+                1 => Ok(vec![control.create(caller, image, wanted.remove(0)).await?]),
+                _ => control.create_many(caller, wanted).await,
+            }
+        }
+    };
+    let made = control.once(&caller, request.key(&caller, &headers, None)?, wanted, make).await?;
+    let ports =
+        request.hosted_ports.iter().flatten().filter(|asked| made[0].hosted.contains_key(&asked.port));
     let hosted_ports = ports.map(|asked| super::network::hosted(&control, &made[0], asked.port)).collect();
     let made: Vec<Sandbox> = made.into_iter().map(Sandbox::from).collect();
     let sandbox = made[0].clone();
     let sandboxes = Some(made).filter(|made| made.len() > 1);
-    let created =
-        Created { status: sandbox.state, ttl_seconds: sandbox.ttl_seconds, sandbox, hosted_ports, sandboxes };
+    // A request that is sent again may find its sandbox in any state, and clients know only these two.
+    let status = if sandbox.state.is_starting() { State::Provisioning } else { State::Ready };
+    let created = Created { status, ttl_seconds: sandbox.ttl_seconds, sandbox, hosted_ports, sandboxes };
     Ok((StatusCode::ACCEPTED, reply("sandbox.created", created)))
 }
 
 /// Starts a new sandbox from a copy of this one's disk as it is now.
-#[utoipa::path(post, path = "/sandboxes/{sandboxId}/fork", params(("sandboxId" = String, Path)),
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/fork",
+    params(("sandboxId" = String, Path), ("Idempotency-Key" = Option<String>, Header)),
     request_body = StartRequest, responses((status = 202, body = Success<Forked>)))]
 async fn fork(
     control: Api,
     caller: Who,
     Path(id): Path<String>,
+    headers: HeaderMap,
     Body(request): Body<StartRequest>,
 ) -> Accepted<Forked> {
     refuse(
         &[("image", request.image.is_some()), ("from", request.from.is_some())],
         "cannot be set on a fork",
     )?;
-    let copies = match request.live {
-        Some(true) => control.fork_live(&caller, &id, request.copies()?).await?,
-        _ => vec![control.fork(&caller, &id, request.new_sandbox()?).await?],
+    let live = request.live == Some(true);
+    let wanted = if live { request.copies()? } else { vec![request.new_sandbox()?] };
+    let make = |mut wanted: Vec<NewSandbox>| {
+        let (control, caller, id) = (&control, &caller, &id);
+        async move {
+            match live {
+                true => control.fork_live(caller, id, wanted).await,
+                false => Ok(vec![control.fork(caller, id, wanted.remove(0)).await?]),
+            }
+        }
     };
+    let copies = control.once(&caller, request.key(&caller, &headers, Some(&id))?, wanted, make).await?;
     let forked =
         Forked { action: copies[0].clone().into(), sandboxes: copies.into_iter().map(Into::into).collect() };
     Ok((StatusCode::ACCEPTED, reply("sandbox.forking", forked)))
@@ -169,11 +203,21 @@ async fn resume(
         ("at", request.at.is_some()),
         ("live", request.live.is_some()),
         ("labels", request.labels.is_some()),
+        ("monitoring", request.monitoring.is_some()),
+        ("snapshots", request.snapshots.is_some()),
         ("hostedPorts", request.hosted_ports.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;
     let sandbox = control.resume(&caller, &id, request.launch()?).await?;
     Ok((StatusCode::ACCEPTED, reply("sandbox.resuming", sandbox.into())))
+}
+
+/// Replaces a machine that has stopped answering, or was lost. The disk keeps every write that it had flushed.
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/recover", params(("sandboxId" = String, Path)),
+    responses((status = 200, body = Success<Recovering>)))]
+async fn recover(control: Api, caller: Who, Path(id): Path<String>) -> Result<Reply<Recovering>> {
+    let sandbox = control.recover_sandbox(&caller, &id).await?.into();
+    Ok(reply("sandbox.recovering", Recovering { status: "recovering".into(), sandbox }))
 }
 
 /// Saves the disk and ends the machine.

@@ -1,28 +1,43 @@
 //! The routes, a module for each subject.
 
+mod command_log;
 mod commands;
 mod copy;
 mod daemon;
+mod detached;
 mod disk_images;
 mod disks;
 mod exec;
+mod files;
 mod images;
 mod lifecycle;
 mod named;
 mod network;
+mod openapi;
 mod sandboxes;
 mod snapshots;
 mod store;
+mod transfers;
+mod unsupported;
 
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::server::App;
 
+/// The paths that anyone may call.
+pub(crate) const TOKENLESS: [&str; 2] = ["/openapi.json", "/transfers"];
+
 type Routes = OpenApiRouter<App>;
 
 pub(crate) fn all() -> Routes {
     Routes::new()
+        .merge(command_log::routes())
         .merge(commands::routes())
+        .merge(detached::routes())
+        .merge(files::routes())
+        .merge(openapi::routes())
+        .merge(transfers::routes())
+        .merge(unsupported::routes())
         .merge(copy::routes())
         .merge(daemon::routes())
         .merge(disk_images::routes())

@@ -1,15 +1,19 @@
 //! A sandbox's network policy, and the ways in: forwarded ports, SSH and public URLs.
 
-use axum::extract::Request;
+use std::net::SocketAddr;
+
+use axum::extract::{ConnectInfo, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use hyper_util::rt::TokioIo;
+use serde::Deserialize;
 use slipway_control::{Control, NetworkChange, NetworkRules, Policy};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::Routes;
 use crate::error::{ApiError, Result};
-use crate::extract::{Api, Body, Path, Who};
+use crate::extract::{Api, Body, Path, Query, Who};
 use crate::reply::{Reply, reply};
 use crate::wire::*;
 
@@ -21,6 +25,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(get_network, set_network))
         .routes(routes!(connect))
         .routes(routes!(ssh_key))
+        .routes(routes!(caller_address))
         .routes(routes!(host_port, list_hosted_ports))
         .routes(routes!(unhost_port))
 }
@@ -64,6 +69,7 @@ impl From<NetworkRules> for Network {
         Self {
             mode,
             allow,
+            inbound_allow: Vec::new(),
             inbound: if rules.inbound_closed { Inbound::BoatOnly } else { Inbound::Open },
             status: if mode == NetworkMode::Open && !rules.inbound_closed { "none" } else { "enforced" }
                 .into(),
@@ -83,7 +89,7 @@ pub(super) fn hosted(control: &Control, sandbox: &slipway_control::Sandbox, port
     let hosted = &sandbox.hosted[&port];
     HostedPort {
         port,
-        url: control.url_of(&sandbox.id, hosted),
+        url: control.url_of(sandbox, hosted),
         is_protected: !hosted.request.public,
         access: if hosted.request.public { "public" } else { "private" }.into(),
         localhost: hosted.request.localhost,
@@ -95,19 +101,41 @@ fn all_hosted(control: &Control, sandbox: &slipway_control::Sandbox) -> HostedPo
     HostedPorts { hosted_ports: sandbox.hosted.keys().map(|&port| hosted(control, sandbox, port)).collect() }
 }
 
-#[utoipa::path(get, path = "/sandboxes/{sandboxId}/network", params(("sandboxId" = String, Path)),
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Include {
+    /// It is in the reply anyway.
+    #[param(inline)]
+    #[expect(dead_code, reason = "it is read to refuse anything else")]
+    include: Option<Included>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+enum Included {
+    InboundAllow,
+}
+
+#[utoipa::path(get, path = "/sandboxes/{sandboxId}/network", params(("sandboxId" = String, Path), Include),
     responses((status = 200, body = Success<OneNetwork>)))]
-async fn get_network(control: Api, caller: Who, Path(id): Path<String>) -> Result<Reply<OneNetwork>> {
+async fn get_network(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    _: Query<Include>,
+) -> Result<Reply<OneNetwork>> {
     Ok(reply("network.info", OneNetwork { network: control.find(&caller, &id).await?.network.into() }))
 }
 
 /// Answers once the connections that the new policy forbids have been cut.
-#[utoipa::path(put, path = "/sandboxes/{sandboxId}/network", params(("sandboxId" = String, Path)),
+#[utoipa::path(put, path = "/sandboxes/{sandboxId}/network", params(("sandboxId" = String, Path), Include),
     request_body = NetworkRequest, responses((status = 200, body = Success<OneNetwork>)))]
 async fn set_network(
     control: Api,
     caller: Who,
     Path(id): Path<String>,
+    _: Query<Include>,
     Body(request): Body<NetworkRequest>,
 ) -> Result<Reply<OneNetwork>> {
     let sandbox = control.set_network(&caller, &id, request.change()?).await?;
@@ -158,6 +186,14 @@ async fn ssh_key(
         "sshkey.added",
         SshAccess { id: access.sandbox, ssh_user: access.user, host_key: access.host_key, ssh_endpoint },
     ))
+}
+
+/// The address that this request comes from. It is null for a caller on the host itself, such as a proxy.
+#[utoipa::path(get, path = "/caller-address", responses((status = 200, body = Success<CallerAddress>)))]
+async fn caller_address(request: Request) -> Reply<CallerAddress> {
+    let peer = request.extensions().get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0.ip().to_canonical());
+    let address = peer.filter(|ip| !ip.is_loopback()).map(|ip| ip.to_string());
+    reply("caller.address", CallerAddress { address })
 }
 
 /// Gives a port an HTTPS address, which is the same at each call and across resumes.

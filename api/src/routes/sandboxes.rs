@@ -47,7 +47,11 @@ fn filter(query: Vec<(String, String)>) -> Result<Filter> {
         match name.as_str() {
             "state" => {
                 for word in value.split(',') {
-                    let state = State::deserialize(StrDeserializer::<ValueError>::new(word));
+                    let state = match word {
+                        // No listed sandbox is ever in one of these.
+                        "init" | "provisioned" | "running" | "cancelled" => Ok(State::Deleted),
+                        word => State::deserialize(StrDeserializer::<ValueError>::new(word)),
+                    };
                     filter.states.push(state.map_err(|_| bad_query(&name, word, "a sandbox's state"))?);
                 }
             }
@@ -94,8 +98,9 @@ async fn update(
     Path(id): Path<String>,
     Body(request): Body<UpdateRequest>,
 ) -> Result<Reply<OneSandbox>> {
-    let UpdateRequest { name, labels, ttl_seconds } = request;
-    let update = slipway_control::Update { name, labels, ttl: ttl_seconds.map(Into::into) };
+    let UpdateRequest { name, labels, subdomain, ttl_seconds } = request;
+    let labels = labels.map(Option::unwrap_or_default);
+    let update = slipway_control::Update { name, labels, subdomain, ttl: ttl_seconds.map(Into::into) };
     Ok(reply("sandbox.updated", OneSandbox { sandbox: control.update(&caller, &id, update).await?.into() }))
 }
 

@@ -43,9 +43,28 @@ impl From<Exit> for Ending {
     }
 }
 
+/// The name of the signal that ended a command. The numbers are the guest's, which is Linux.
+pub(crate) fn signal_of(exit: Exit) -> Option<String> {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
+                         TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let Exit::Signal(number) = exit else { return None };
+    let name = usize::from(number).checked_sub(1).and_then(|index| NAMES.split(' ').nth(index));
+    Some(name.map_or(format!("SIG{number}"), |name| format!("SIG{name}")))
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum CommandReply {
+    Finished(CommandFinished),
+    Started(CommandStarted),
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CommandFinished {
+    /// Its record in the history, unless monitoring is off.
+    pub command_id: Option<String>,
+    pub signal: Option<String>,
     #[serde(flatten)]
     pub ending: Ending,
     pub stdout: String,
@@ -58,6 +77,7 @@ pub struct CommandFinished {
 #[serde(rename_all = "camelCase")]
 pub struct CommandStarted {
     pub success: bool,
+    pub command_id: Option<String>,
     pub process_id: u64,
     pub pid: u32,
     pub command: String,
@@ -68,11 +88,64 @@ pub struct CommandStarted {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum CommandFrame {
-    Started,
-    Stdout { data: String },
-    Stderr { data: String },
+    #[serde(rename_all = "camelCase")]
+    Started {
+        command_id: Option<String>,
+    },
+    Stdout {
+        data: String,
+    },
+    Stderr {
+        data: String,
+    },
     Exit(Ending),
-    Error { error: String, message: String, retryable: bool },
+    Error {
+        error: String,
+        message: String,
+        retryable: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ProcessState {
+    Running,
+    Exited,
+    /// Its machine ended before it did.
+    Lost,
+}
+
+/// One line of an attached command.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum AttachFrame {
+    #[serde(rename_all = "camelCase")]
+    Attached {
+        process_id: u64,
+        stdout_offset: u64,
+        stderr_offset: u64,
+    },
+    #[serde(rename_all = "camelCase")]
+    Stdout {
+        data: String,
+        next_offset: u64,
+    },
+    #[serde(rename_all = "camelCase")]
+    Stderr {
+        data: String,
+        next_offset: u64,
+    },
+    Heartbeat,
+    #[serde(rename_all = "camelCase")]
+    Exit {
+        status: ProcessState,
+        exit_code: Option<u8>,
+        signal: Option<String>,
+    },
+    Error {
+        error: String,
+        message: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -80,7 +153,9 @@ pub enum CommandFrame {
 pub struct CommandStatus {
     pub success: bool,
     pub process_id: u64,
-    pub status: String,
+    pub pid: Option<u32>,
+    pub status: ProcessState,
+    pub signal: Option<String>,
     pub running: bool,
     pub exit_code: Option<u8>,
     pub stdout: String,
@@ -88,6 +163,14 @@ pub struct CommandStatus {
     /// Whether earlier output is left out.
     pub stdout_truncated: bool,
     pub stderr_truncated: bool,
+    /// Where `stdout` starts, in bytes.
+    pub stdout_offset: u64,
+    pub stderr_offset: u64,
+    /// The `stdoutOffset` of the next read.
+    pub stdout_next_offset: u64,
+    pub stderr_next_offset: u64,
+    /// Whether another read would give more at once.
+    pub more: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

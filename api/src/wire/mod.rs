@@ -1,18 +1,22 @@
 //! What the API reads and writes. A request with a field that is not here is refused.
 
+mod command_log;
 mod commands;
 mod daemon;
 mod disks;
 pub mod exec;
+mod files;
 mod images;
 mod named;
 mod network;
 mod sandboxes;
 mod snapshots;
 
+pub use command_log::*;
 pub use commands::*;
 pub use daemon::*;
 pub use disks::*;
+pub use files::*;
 pub use images::*;
 pub use named::*;
 pub use network::*;

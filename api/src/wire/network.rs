@@ -44,6 +44,8 @@ pub struct Network {
     pub mode: NetworkMode,
     pub allow: Vec<String>,
     pub inbound: Inbound,
+    /// Always empty.
+    pub inbound_allow: Vec<String>,
     /// `enforced`, or `none` if nothing is restricted.
     pub status: String,
     pub updated_at: Option<Timestamp>,
@@ -101,4 +103,9 @@ pub struct SshAccess {
     pub host_key: String,
     /// `HOST:PORT`, until the sandbox stops or the daemon restarts.
     pub ssh_endpoint: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct CallerAddress {
+    pub address: Option<String>,
 }

@@ -12,6 +12,8 @@ use super::{HostRequest, HostedPort, Network, NetworkRequest, PageInfo, present}
 pub struct Sandbox {
     pub id: String,
     pub name: String,
+    #[serde(serialize_with = "as_boat_shows")]
+    #[schema(value_type = String, pattern = "^(provisioning|cloning|idle|archiving|archived|error)$")]
     pub state: State,
     pub error: Option<String>,
     /// For a custom size, the smallest type that holds it.
@@ -32,6 +34,14 @@ pub struct Sandbox {
     /// Its address on a network that it shares with nobody.
     pub ip: String,
     pub network: Network,
+    /// Its public URLs are `https://SUBDOMAIN-PORT.DOMAIN`.
+    pub subdomain: String,
+    /// If not, a stop erases its disk.
+    pub snapshots: bool,
+    /// If not, it has no history of commands.
+    pub monitoring: bool,
+    /// `completed` or `failed`.
+    pub last_snapshot_status: Option<String>,
     pub desktop_available: bool,
     pub snapshot_available: bool,
     /// Its next start carries on with its processes alive.
@@ -61,12 +71,25 @@ pub struct Sandbox {
     pub data_expired_at: Option<Timestamp>,
 }
 
+/// In Boat a sandbox is `ready` for a moment, and then `idle` whenever no agent works in it.
+fn as_boat_shows<S: serde::Serializer>(state: &State, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(if *state == State::Ready { "idle" } else { state.name() })
+}
+
 impl From<slipway_control::Sandbox> for Sandbox {
     fn from(mut sandbox: slipway_control::Sandbox) -> Self {
         let hydration_percent = sandbox.hydration.map(|hydration| hydration.percent());
+        let saved_at = sandbox.saved_at.filter(|_| !sandbox.ephemeral);
         Self {
             memory_saved: sandbox.saved_memory().is_some(),
             ip: sandbox.address().to_string(),
+            subdomain: sandbox.subdomain(),
+            snapshots: !sandbox.ephemeral,
+            monitoring: !sandbox.unmonitored,
+            last_snapshot_status: match (&sandbox.save_error, &sandbox.snapshot) {
+                (Some(_), _) => Some("failed".into()),
+                (_, snapshot) => snapshot.as_ref().map(|_| "completed".into()),
+            },
             id: sandbox.id,
             name: sandbox.name,
             state: sandbox.state,
@@ -82,8 +105,8 @@ impl From<slipway_control::Sandbox> for Sandbox {
             network: sandbox.network.into(),
             desktop_available: false,
             snapshot_available: sandbox.snapshot.is_some(),
-            snapshot_completed_at: sandbox.saved_at,
-            stored_up_to: sandbox.saved_at,
+            snapshot_completed_at: saved_at,
+            stored_up_to: saved_at,
             save_error: sandbox.save_error,
             hydrated: hydration_percent == Some(100),
             hydration_percent,
@@ -175,9 +198,11 @@ impl StartRequest {
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct UpdateRequest {
     pub name: Option<String>,
-    /// Replaces them all.
+    /// Replaces them all. Null removes them.
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
-    pub labels: Option<Pairs>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Option<Pairs>>,
+    pub subdomain: Option<String>,
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<Ttl>,
 }
@@ -244,6 +269,12 @@ pub struct Stopping {
     pub operation: Option<Stop>,
     pub status_url: Option<String>,
     pub forced: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Recovering {
+    pub status: String,
+    pub sandbox: Sandbox,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -168,7 +168,7 @@ impl Session<'_> {
             client.post(&["sandboxes", id, "resume"]).json(&request).call().await?;
             let mut labels = client.wait(id, Goal::Ready).await?.labels;
             labels.extend(wanted);
-            let update = UpdateRequest { labels: Some(labels), ..UpdateRequest::default() };
+            let update = UpdateRequest { labels: Some(Some(labels)), ..UpdateRequest::default() };
             client.request(Method::PATCH, &["sandboxes", id]).json(&update).call().await.map(drop)
         };
         self.signals.or(restart).await

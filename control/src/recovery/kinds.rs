@@ -18,9 +18,11 @@ pub(super) const KINDS: &[Kind] = &[
     Kind::new("images"),
     Kind::new("named_snapshots").with(&[("shares", "named")]),
     Kind::new("disks").with(&[("snapshots", "sandbox")]),
-    Kind::new("sandboxes")
-        .only("state <> 'deleted'")
-        .with(&[("labels", "sandbox"), ("snapshots", "sandbox")]),
+    Kind::new("sandboxes").only("state <> 'deleted'").with(&[
+        ("labels", "sandbox"),
+        ("subdomains", "sandbox"),
+        ("snapshots", "sandbox"),
+    ]),
 ];
 
 pub(super) struct Kind {

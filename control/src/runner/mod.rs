@@ -38,6 +38,8 @@ pub(crate) struct Runner {
     spent: bool,
     /// Why this start cannot use the saved memory.
     lost_memory: Option<String>,
+    /// The record's, as of the machine's start. A later one asks for another machine.
+    reset_at: Option<Timestamp>,
 }
 
 impl Runner {
@@ -53,6 +55,7 @@ impl Runner {
             saver: None,
             spent: false,
             lost_memory: None,
+            reset_at: record.reset_at,
         }
     }
 

@@ -44,7 +44,8 @@ impl Runner {
     pub(super) async fn start(&mut self, record: Sandbox) -> Result<()> {
         let _starting = self.control.starts.begin();
         let ended = self.guest().is_some_and(|guest| guest.machine.exited().now_or_never().is_some());
-        if self.spent || ended {
+        let reset = std::mem::replace(&mut self.reset_at, record.reset_at) != record.reset_at;
+        if self.spent || ended || reset {
             self.end_machine().await?;
         }
         let had_machine = self.machine.is_some();
@@ -65,6 +66,9 @@ impl Runner {
                 let base = self.machine.as_ref().and_then(|launched| launched.base.clone());
                 // Commands need not wait for the commit: a daemon that dies before it repeats the start.
                 self.slot.set(|held| (held.guest, held.base) = (Some(guest), base));
+                if report.machine == "memory" {
+                    tokio::spawn(self.control.clone().find_lost_commands(self.id.clone()));
+                }
                 self.control.apply(&self.id, |sandbox| sandbox.became_ready(report)).await.map(drop)
             }
             Some(Err(error)) => {

@@ -75,6 +75,13 @@ impl Runner {
         let Some(volume) = self.open_disk(record).await? else {
             return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
         };
+        if record.ephemeral {
+            if let Some(guest) = self.guest().filter(|_| stop.shutdown) {
+                drop(self.quieten(&guest, &volume, stop).await);
+            }
+            self.control.upkeep.expect(crate::upkeep::Garbage::Erased);
+            return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
+        }
         let alive = self.guest().filter(|guest| guest.machine.exited().now_or_never().is_none());
         if let Some(guest) = alive.filter(|_| stop.memory) {
             return self.save_with_memory(record, stop, &guest, &volume).await;

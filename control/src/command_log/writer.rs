@@ -1,0 +1,189 @@
+//! Stores what has been noted of commands, in batches, and keeps each history within its size.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{LoggedCommand, OutputStream, searchable};
+use crate::database::Transaction;
+use crate::{Control, Result, describe};
+
+/// How long notes gather. A daemon that is killed loses them.
+const BATCH: Duration = Duration::from_secs(1);
+/// With this much waiting, further output is not kept.
+const MAX_UNWRITTEN: usize = 64 << 20;
+const MAX_PIECE: usize = 256 << 10;
+/// About the most that one transaction writes, since a start may be waiting for the database.
+const MAX_TRANSACTION: usize = 512 << 10;
+/// What a command weighs beside its text and output.
+const OVERHEAD: usize = 4 << 10;
+/// A sandbox's oldest commands go when they all weigh more.
+const MAX_HISTORY: i64 = 64 << 20;
+/// Histories are weighed each time that this much has been added to them.
+const TRIM_EVERY: usize = 4 << 20;
+
+#[derive(Default)]
+pub(super) struct Unwritten {
+    notes: Mutex<Notes>,
+    noted: Notify,
+    /// Held while a batch is written, which keeps batches in order.
+    grown: tokio::sync::Mutex<Growth>,
+}
+
+#[derive(Default)]
+struct Notes {
+    commands: BTreeMap<String, Note>,
+    bytes: usize,
+}
+
+struct Note {
+    command: LoggedCommand,
+    pieces: Vec<(OutputStream, u64, Vec<u8>)>,
+}
+
+/// Since histories were last weighed.
+#[derive(Default)]
+struct Growth {
+    sandboxes: HashSet<String>,
+    bytes: usize,
+}
+
+impl Unwritten {
+    pub(super) fn has_room(&self) -> bool {
+        self.notes.lock().bytes < MAX_UNWRITTEN
+    }
+
+    /// Takes a command as it now is, and some of its output with the offset at which that starts.
+    pub(super) fn note(&self, command: &LoggedCommand, output: Option<(OutputStream, u64, &[u8])>) {
+        let notes = &mut *self.notes.lock();
+        if notes.commands.is_empty() {
+            self.noted.notify_one();
+        }
+        let new = || Note { command: command.clone(), pieces: Vec::new() };
+        let Note { command: known, pieces } = notes.commands.entry(command.id.clone()).or_insert_with(new);
+        (known.process, known.state, known.exit) = (command.process, command.state, command.exit);
+        (known.outputs, known.finished_at) = (command.outputs, command.finished_at);
+        let Some((stream, mut start, bytes)) = output else { return };
+        notes.bytes += bytes.len();
+        for bytes in bytes.chunks(MAX_PIECE) {
+            match pieces.iter_mut().rfind(|piece| piece.0 == stream) {
+                Some((_, at, last)) if *at + last.len() as u64 == start && last.len() < MAX_PIECE => {
+                    last.extend_from_slice(bytes);
+                }
+                _ => {
+                    notes.bytes += OVERHEAD;
+                    pieces.push((stream, start, bytes.to_vec()));
+                }
+            }
+            start += bytes.len() as u64;
+        }
+    }
+}
+
+impl Control {
+    pub(crate) async fn keep_writing_commands(self: Arc<Self>) {
+        loop {
+            self.commands.unwritten.noted.notified().await;
+            tokio::time::sleep(BATCH).await;
+            self.finish_commands().await;
+        }
+    }
+
+    pub(crate) async fn finish_commands(&self) {
+        if let Err(error) = self.write_notes().await {
+            tracing::error!("some commands are missing from their history: {}", describe(&error));
+        }
+    }
+
+    /// In a task of its own: a reader who hangs up must not lose the batch.
+    pub(super) async fn write_commands(self: &Arc<Self>) -> Result<()> {
+        let control = self.clone();
+        tokio::spawn(async move { control.write_notes().await }).await?
+    }
+
+    async fn write_notes(&self) -> Result<()> {
+        let mut grown = self.commands.unwritten.grown.lock().await;
+        let notes = std::mem::take(&mut *self.commands.unwritten.notes.lock());
+        if notes.commands.is_empty() {
+            return Ok(());
+        }
+        let (mut transaction, mut written) = (self.database.begin().await?, 0);
+        for Note { command, pieces } in notes.commands.into_values() {
+            self.alarm.no_later_than(self.retention().commands.until(command.started_at));
+            put_command(&mut transaction, &command).await?;
+            let mut added = OVERHEAD + command.command.len();
+            for piece in pieces.iter().map(Some).chain([None]) {
+                if let Some((stream, start, bytes)) = piece {
+                    put_output(&mut transaction, &command.id, *stream, *start, bytes).await?;
+                    added += bytes.len();
+                }
+                grown.bytes += added;
+                written += std::mem::take(&mut added);
+                if written > MAX_TRANSACTION {
+                    transaction.commit().await?;
+                    (transaction, written) = (self.database.begin().await?, 0);
+                }
+            }
+            grown.sandboxes.insert(command.sandbox);
+        }
+        transaction.commit().await?;
+        if grown.bytes > TRIM_EVERY {
+            for sandbox in std::mem::take(&mut *grown).sandboxes {
+                let trim = sqlx::query(
+                    "DELETE FROM commands WHERE status <> 'running' AND id IN (SELECT id FROM \
+                     (SELECT id, SUM(weight) OVER (ORDER BY created_at DESC, id DESC) AS total FROM commands WHERE sandbox = $1) \
+                     AS newest WHERE total > $2)",
+                );
+                trim.bind(sandbox).bind(MAX_HISTORY).execute(&self.database).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Its sandbox may have been erased meanwhile.
+async fn put_command(transaction: &mut Transaction, command: &LoggedCommand) -> Result<()> {
+    let kept: u64 = command.outputs.iter().map(|count| count.kept).sum();
+    sqlx::query(
+        "INSERT INTO commands (id, sandbox, mode, process, status, search, weight, created_at, record) \
+         SELECT $1, id, $3, $4, $5, $6, $7, $8, $9 FROM sandboxes WHERE id = $2 \
+         ON CONFLICT (id) DO UPDATE SET process = $4, status = $5, weight = $7, record = $9",
+    )
+    .bind(&command.id)
+    .bind(&command.sandbox)
+    .bind(command.mode.name())
+    .bind(command.process.map(u64::cast_signed))
+    .bind(command.state.name())
+    .bind(searchable(&command.command))
+    .bind(kept.cast_signed() + (OVERHEAD + command.command.len()) as i64)
+    .bind(command.started_at.as_millisecond())
+    .bind(serde_json::to_string(command)?)
+    .execute(&mut **transaction)
+    .await?;
+    Ok(())
+}
+
+async fn put_output(
+    transaction: &mut Transaction,
+    command: &str,
+    stream: OutputStream,
+    start: u64,
+    bytes: &[u8],
+) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO command_output (command, stream, starts, ends, data) \
+         SELECT id, $2, $3, $4, $5 FROM commands WHERE id = $1 ON CONFLICT DO NOTHING",
+    )
+    .bind(command)
+    .bind(stream as i64)
+    .bind(start.cast_signed())
+    .bind(start.cast_signed() + bytes.len() as i64)
+    .bind(BASE64_STANDARD.encode(bytes))
+    .execute(&mut **transaction)
+    .await?;
+    Ok(())
+}
