@@ -18,6 +18,8 @@ lint:
 	scripts/install-prerequisites lint
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets -- -D warnings
+	target/tools/python/bin/ruff check tests/sdk
+	target/tools/python/bin/ruff format --check tests/sdk
 	shellcheck .ci/run images/recipes/*.sh $$(grep -rlE '^#!.*sh$$' scripts)
 
 bench:

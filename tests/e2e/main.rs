@@ -23,5 +23,7 @@ mod oci;
 mod recipes;
 mod refusals;
 mod restore;
+mod sdk;
 mod services;
 mod space;
+mod unresponsive;

@@ -1,0 +1,45 @@
+//! Boat's own Python client, against real guests. The tests are in `tests/sdk`, a file for each subject.
+
+use crate::harness::{BINARY, Host, shared, text};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+#[track_caller]
+pub(crate) fn pytest(host: &Host, subject: &str) {
+    let file = format!("{ROOT}/tests/sdk/test_{subject}.py");
+    let arguments = ["-B", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", &file];
+    let mut python = host.program(format!("{ROOT}/target/tools/python/bin/python"), &arguments);
+    python.env("TESTED_BINARY", BINARY).env("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1").env("no_proxy", "*");
+    let output = python.output().expect("`scripts/install-prerequisites test` installs Boat's client");
+    assert!(output.status.success(), "{}\n{}\n{}", text(&output.stdout), text(&output.stderr), host.log());
+}
+
+#[test]
+fn lifecycle() {
+    pytest(&shared(), "lifecycle");
+}
+
+#[test]
+fn commands() {
+    pytest(&shared(), "commands");
+}
+
+#[test]
+fn files() {
+    pytest(&shared(), "files");
+}
+
+#[test]
+fn snapshots() {
+    pytest(&shared(), "snapshots");
+}
+
+#[test]
+fn access() {
+    pytest(&shared(), "access");
+}
+
+#[test]
+fn openapi() {
+    pytest(&Host::storage(""), "openapi");
+}

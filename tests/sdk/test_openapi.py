@@ -1,0 +1,52 @@
+"""These run against a daemon with no hypervisor."""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+
+from boat_sdk import BoatApi, ErrorEnvelope
+
+MISSING = re.compile(
+    r"/(prompts?|events|conversations|steer|interrupt|desktop|credential-profiles|ai-\w+|ci|repos|telemetry|download)"
+    r"(/|$)"
+)
+# Anything else is only read. Among the other writes are those that have the daemon connect to an address that they
+# name, stop, or revoke the token.
+WRITABLE = re.compile(r"/(sandboxes|snapshots|saved-snapshots|named-snapshots|disks|environments|secrets|transfers)\b")
+
+
+def shape(path):
+    return re.sub(r"{\w+}", "x", path)
+
+
+def test_each_of_boats_operations_is_described_or_is_a_stated_exception(document, connection, http):
+    operations = re.findall(r"method='(\w+)',\s+resource_path='([^']+)'", inspect.getsource(inspect.getmodule(BoatApi)))
+    assert len(operations) == 126
+    ours = {(method.upper(), shape(path)) for path, methods in document["paths"].items() for method in methods}
+    assert [each for each in operations if not MISSING.search(each[1]) and (each[0], shape(each[1])) not in ours] == []
+    for method, path in operations:
+        if (method, shape(path)) not in ours:
+            reply = http.request(
+                method, connection[0] + shape(path), headers={"Authorization": f"Bearer {connection[1]}"}
+            )
+            assert (reply.status_code, ErrorEnvelope.from_json(reply.text).code) == (501, "not_implemented"), path
+
+
+def test_generated_requests_get_no_500_and_no_reply_that_breaks_the_document(document, connection, tmp_path):
+    paths = {
+        path: {method: operation for method, operation in methods.items() if method == "get" or WRITABLE.match(path)}
+        for path, methods in document["paths"].items()
+    }
+    (tmp_path / "openapi.json").write_text(json.dumps({**document, "paths": {p: m for p, m in paths.items() if m}}))
+    # 503 is the answer to a start with no hypervisor.
+    settings = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]\n'
+    (tmp_path / "schemathesis.toml").write_text(settings)
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    # The `coverage` phase would also send the methods that were just left out.
+    line = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", connection[0], "--checks", checks]
+    line += ["--header", f"Authorization: Bearer {connection[1]}", "--phases", "fuzzing", "--max-examples", "10"]
+    line += ["--seed", "1", "--suppress-health-check", "all", "--request-timeout", "120", "--no-shrink"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and " generated" in done.stdout, done.stdout + done.stderr
