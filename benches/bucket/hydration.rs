@@ -43,7 +43,8 @@ pub(crate) fn beside_restic() {
     };
     home.bucket.proxy.delay(Duration::ZERO);
     restic(&["init"]);
-    restic(&["backup", boot.image.to_str().unwrap()]);
+    let image = boot.image.canonicalize().unwrap();
+    restic(&["backup", image.to_str().unwrap()]);
     home.bucket.proxy.delay(DELAY);
     let tuned = [5, 16].map(|connections| {
         let option = format!("s3.connections={connections}");
@@ -52,6 +53,8 @@ pub(crate) fn beside_restic() {
             let began = Instant::now();
             restic(&["restore", "latest", "--no-lock", "--sparse", "--target", "restored", "-o", &option]);
             let cost = Cost::new(began.elapsed(), &home.bucket.proxy.take());
+            let restored = home.path("restored").join(image.strip_prefix("/").unwrap());
+            assert_eq!(restored.symlink_metadata().unwrap().len(), image.metadata().unwrap().len());
             std::fs::remove_dir_all(home.path("restored")).unwrap();
             cost
         };

@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 use super::names_in;
 use crate::files::Files;
@@ -63,8 +62,8 @@ pub(super) struct Entry {
     state: Mutex<State>,
     /// Held while blocks are written, so that each is written once.
     writing: Mutex<()>,
-    /// The fetches under way. Each sender is dropped when its fetch ends.
-    pub(super) fetches: Mutex<Vec<(Range<u32>, watch::Receiver<()>)>>,
+    /// The fetches under way.
+    pub(super) fetches: Mutex<Vec<super::fill::Fetch>>,
 }
 
 struct State {

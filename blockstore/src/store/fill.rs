@@ -20,6 +20,16 @@ const FETCH_BLOCKS: u32 = 1024;
 /// Fetching this many unwanted blocks is cheaper than another request.
 const GAP_BLOCKS: u32 = 64;
 
+/// A miss of up to this many blocks is fetched again sooner than hydration's 4 MiB around it would arrive.
+const OVERTAKING_BLOCKS: u32 = 32;
+
+pub(super) struct Fetch {
+    range: Range<u32>,
+    background: bool,
+    /// Its sender is dropped when the fetch ends.
+    done: watch::Receiver<()>,
+}
+
 /// A cache file that is safe from eviction for space while this exists.
 #[derive(Clone)]
 pub(super) struct Lease {
@@ -76,15 +86,23 @@ impl Store {
 
     /// Brings the `wanted` blocks of a pack into the cache. There must be at least one.
     pub(super) async fn fill(&self, pack: PackId, wanted: &BlockSet) -> Result<Lease> {
+        self.fill_as(pack, wanted, false).await
+    }
+
+    /// As [`Store::fill`]. A small miss does not wait for a fetch in the `background`.
+    pub(super) async fn fill_as(&self, pack: PackId, wanted: &BlockSet, background: bool) -> Result<Lease> {
         loop {
             let entry = self.cache_entry(pack).await?;
             let (mut mine, mut theirs) = (Vec::new(), Vec::new());
             {
                 let mut fetches = entry.fetches.lock();
-                fetches.retain(|(_, fetch)| fetch.has_changed().is_ok());
+                fetches.retain(|fetch| fetch.done.has_changed().is_ok());
                 let missing = wanted.without(&entry.present());
                 let mut coming = BlockSet::default();
-                for (range, fetch) in fetches.iter() {
+                let overtakes = !background && missing.count() <= OVERTAKING_BLOCKS;
+                for Fetch { range, done: fetch, .. } in
+                    fetches.iter().filter(|fetch| !(overtakes && fetch.background))
+                {
                     if missing.stretch(range.clone(), false) < range.end {
                         coming.insert(range.clone());
                         theirs.push(fetch.clone());
@@ -93,7 +111,7 @@ impl Store {
                 let unclaimed = missing.without(&coming);
                 for range in requests(&unclaimed) {
                     let (done, fetch) = watch::channel(());
-                    fetches.push((range.clone(), fetch));
+                    fetches.push(Fetch { range: range.clone(), background, done: fetch });
                     let needed = unclaimed.stretches(range.clone(), true).collect();
                     // A task of its own, so that others are served even if this caller goes away.
                     mine.push(tokio::spawn(self.clone().fetch_into(entry.clone(), range, needed, done)));

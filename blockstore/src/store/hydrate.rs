@@ -168,7 +168,7 @@ impl Shared {
         }
         let _lanes =
             traffic.lanes.acquire_many(if traffic.misses.load(Relaxed) > 0 { LANES } else { 1 }).await;
-        self.hold(vec![self.store.fill(pack, &blocks).await?]);
+        self.hold(vec![self.store.fill_as(pack, &blocks, true).await?]);
         self.hydration.send_modify(|now| now.present_bytes += u64::from(blocks.count()) * BLOCK_SIZE);
         // Requests in flight can overfill the cache together, and then push out what earlier ones brought.
         let overfull = cache.bytes() > cache.limit && cache.held_bytes() > cache.limit;
