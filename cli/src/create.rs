@@ -1,6 +1,6 @@
 //! The verbs that start a machine: `run`, `new`, `fork` and `resume`. Each returns when commands work.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use slipway_api::wire::{Forked, Goal, OneSandbox, Pairs, Sandbox, SandboxType, S
 use slipway_control::units::{GIB, MIB, parse_duration, parse_size};
 
 use crate::client::{Call, Client};
+use crate::environment::{given_file, read_env_file, read_text, setup_outcome};
 use crate::exec::{Manner, attach};
 use crate::lifecycle::delete;
 use crate::output::{self, Format};
@@ -75,9 +76,15 @@ struct Launch {
     /// Read variables from a .env file. --env wins over it
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
-    /// Withhold all variables but those given here
+    /// Take variables, secret files, repositories and logins from this environment
+    #[arg(long, value_name = "NAME", conflicts_with = "no_env")]
+    environment: Option<String>,
+    /// Withhold all secrets but the variables given here, and remove logins that tools saved on the disk
     #[arg(long)]
     no_env: bool,
+    /// With --no-env, keep those logins
+    #[arg(long, requires = "no_env")]
+    keep_files: bool,
     #[command(flatten)]
     egress: crate::network::Egress,
 }
@@ -96,28 +103,13 @@ impl Launch {
             disk_gib: self.disk,
             ttl_seconds: self.auto_stop.ttl(),
             env: Some(env).filter(|env| !env.is_empty()),
+            environment: self.environment.clone(),
             no_env: self.no_env.then_some(true),
+            keep_files: self.keep_files.then_some(true),
             network: self.egress.request()?,
             ..StartRequest::default()
         })
     }
-}
-
-pub(crate) fn read_env_file(file: &Path) -> Result<Vec<(String, String)>> {
-    let text = std::fs::read_to_string(file).map_err(Error::io(format!("reading {}", file.display())))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    // The parser's own message quotes the line, which may hold a secret.
-    let refuse = |error| {
-        let before =
-            if let dotenvy::Error::LineParse(line, _) = &error { text.find(line.trim_end()) } else { None };
-        let line =
-            before.map(|at| format!(", line {}", text[..at].matches('\n').count() + 1)).unwrap_or_default();
-        Error::Usage(format!(
-            "{}{line}: write KEY=VALUE, with quotes around a value that has spaces",
-            file.display()
-        ))
-    };
-    dotenvy::from_read_iter(text.as_bytes()).map(|entry| entry.map_err(refuse)).collect()
 }
 
 /// What a new sandbox may set.
@@ -128,6 +120,12 @@ struct Fresh {
     name: Option<String>,
     #[arg(long, short, value_name = "K=V", value_parser = pair)]
     label: Vec<(String, String)>,
+    /// Run this with bash, once, when services are up
+    #[arg(long, value_name = "FILE")]
+    setup_script: Option<PathBuf>,
+    /// Write a small file before it is ready
+    #[arg(long, value_name = "GUEST-PATH=FILE", value_parser = pair)]
+    file: Vec<(String, String)>,
     #[command(flatten)]
     launch: Launch,
 }
@@ -138,6 +136,8 @@ impl Fresh {
             name: self.name.clone(),
             unique_name: Some(self.name.is_some()),
             labels: Some(self.label.iter().cloned().collect()),
+            setup_script: self.setup_script.as_deref().map(read_text).transpose()?,
+            files: Some(self.file.iter().map(given_file).collect::<Result<_>>()?),
             ..self.launch.request()?
         })
     }
@@ -328,8 +328,14 @@ impl Run {
         let mut signals = Signals::new()?;
         let id = client.post(&["sandboxes"]).json(&request).read::<OneSandbox>().await?.sandbox.id;
         let command = self.manner.request(self.argv, Vec::new(), self.tty);
-        let outcome = match signals.or(ready(&client, &id)).await {
-            Ok(_) => attach(&client, &id, &command, &mut signals).await,
+        let set_up = async {
+            match ready(&client, &id).await?.setup_status {
+                Some(_) => setup_outcome(&client.wait(&id, Goal::Setup).await?),
+                None => Ok(()),
+            }
+        };
+        let outcome = match signals.or(set_up).await {
+            Ok(()) => attach(&client, &id, &command, &mut signals).await,
             Err(error) => Err(never_started(error)),
         };
         match signals.or(delete(&client, &id)).await {

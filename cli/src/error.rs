@@ -32,6 +32,8 @@ pub(crate) enum Error {
     OutputClosed,
     #[error("interrupted by signal {0}")]
     Interrupted(u8),
+    #[error("the setup of {id} failed: {why}")]
+    Setup { id: String, why: String, exit: Option<u8> },
     #[error("{failed} of {of} failed")]
     Some { failed: usize, of: usize },
     #[error(transparent)]
@@ -71,6 +73,7 @@ impl Error {
             (_, Some("cannot_run")) if passes_status => 126,
             _ if passes_status => OWN_FAILURE,
             (Self::Usage(_), _) => 2,
+            (Self::Setup { exit: Some(exit), .. }, _) => *exit,
             _ => 1,
         };
         self.print();

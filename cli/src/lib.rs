@@ -10,6 +10,7 @@ mod create;
 mod daemon;
 mod disk;
 mod doctor;
+mod environment;
 mod error;
 mod exec;
 mod image;
@@ -92,6 +93,9 @@ enum Verb {
     Delete(lifecycle::Delete),
     /// Wait for a sandbox
     Wait(lifecycle::Wait),
+    /// Keep variables, secret files, repositories and logins for sandboxes
+    #[command(subcommand)]
+    Env(environment::Env),
     /// List, import, pull or remove images
     #[command(subcommand)]
     Image(image::Image),
@@ -147,6 +151,7 @@ impl Verb {
             Self::Destroy(verb) => verb.run().await?,
             Self::Delete(verb) => verb.run().await?,
             Self::Wait(verb) => verb.run().await?,
+            Self::Env(verb) => verb.run().await?,
             Self::Image(verb) => verb.run().await?,
             Self::Disk(verb) => verb.run().await?,
             Self::Store(verb) => verb.run().await?,

@@ -147,7 +147,8 @@ impl Extend {
 #[derive(clap::Args)]
 pub(crate) struct Wait {
     id: String,
-    /// ready (commands work), services (the init has finished starting), hydrated (the whole disk is on its
+    /// ready (commands work), services (the init has finished starting), setup (exits as the setup
+    /// did), hydrated (the whole disk is on its
     /// host) or stopped
     #[arg(long = "for", value_name = "GOAL", default_value = "ready", value_parser = goal)]
     goal: Goal,
@@ -169,6 +170,7 @@ impl Wait {
         let waited = tokio::time::timeout(limit, client.wait(&self.id, self.goal)).await;
         let sandbox =
             waited.map_err(|_| Error::Daemon(format!("{} was not there after {limit:?}", self.id)))??;
-        self.format.print(&sandbox, |_| String::new())
+        self.format.print(&sandbox, |_| String::new())?;
+        if self.goal == Goal::Setup { crate::environment::setup_outcome(&sandbox) } else { Ok(()) }
     }
 }

@@ -29,6 +29,11 @@ pub(crate) struct Egress {
 }
 
 impl Egress {
+    /// For a verb that also takes the mode as an argument.
+    pub(crate) fn with_mode(self, mode: Option<String>) -> Self {
+        Self { network: mode.or(self.network), ..self }
+    }
+
     pub(crate) fn request(&self) -> Result<Option<NetworkRequest>> {
         let mode = match (self.network.as_deref(), self.allow.is_empty()) {
             (Some("open"), false) => {
@@ -55,7 +60,7 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) async fn run(self) -> Result<()> {
-        let request = Egress { network: self.mode.or(self.egress.network), ..self.egress }.request()?;
+        let request = self.egress.with_mode(self.mode).request()?;
         let (client, path) = (Client::connect().await?, ["sandboxes", &self.id, "network"]);
         let call = match request {
             Some(request) => client.request(Method::PUT, &path).json(&request),

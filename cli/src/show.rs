@@ -8,6 +8,7 @@ use slipway_control::units::{MIB, format_size};
 use crate::Result;
 use crate::client::{Call, Client};
 use crate::create::pair;
+use crate::environment::{print_setup, setup_in_words};
 use crate::lifecycle::label_filter;
 use crate::output::{self, Format, moment, relative, table};
 
@@ -89,6 +90,8 @@ fn describe(sandbox: &Sandbox) -> String {
         sandbox.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ");
     let stop = sandbox.stop.as_ref().filter(|_| matches!(sandbox.state, State::Archiving | State::Archived));
     let always_on = (sandbox.state.is_active() && sandbox.ttl_seconds.is_none()).then(|| "never".into());
+    let environment =
+        sandbox.environment.as_ref().zip(sandbox.environment_version.filter(|&version| version > 0));
     let facts = [
         ("id", Some(sandbox.id.clone())),
         ("name", Some(sandbox.name.clone()).filter(|name| *name != sandbox.id)),
@@ -97,6 +100,8 @@ fn describe(sandbox: &Sandbox) -> String {
         ("image", Some(sandbox.image.clone())),
         ("forked from", sandbox.forked_from.clone()),
         ("size", Some(size(sandbox))),
+        ("environment", environment.map(|(name, version)| format!("{name}, version {version}"))),
+        ("setup", sandbox.setup_status.map(|status| setup_in_words(status, sandbox.setup_error.as_deref()))),
         ("labels", Some(labels).filter(|labels| !labels.is_empty())),
         ("created", Some(moment(sandbox.created_at))),
         ("auto-stop", sandbox.archive_after.map(moment).or(always_on)),
@@ -137,6 +142,9 @@ pub(crate) struct Logs {
     /// The number that `exec --detach` printed
     #[arg(long, value_name = "N")]
     command: Option<u64>,
+    /// The output of its setup
+    #[arg(long, conflicts_with = "command")]
+    setup: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -144,6 +152,9 @@ pub(crate) struct Logs {
 impl Logs {
     pub(crate) async fn run(self) -> Result<()> {
         let client = Client::connect().await?;
+        if self.setup {
+            return print_setup(&client, &self.id, self.format).await;
+        }
         let Some(command) = self.command else {
             let console = client.get(&["sandboxes", &self.id, "console"]).call().await?.bytes().await?;
             if self.format.json {

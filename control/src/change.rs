@@ -29,7 +29,7 @@ impl Locks {
 
 /// A record in a transaction. Dropping it changes nothing. Do nothing slow while holding one.
 pub(crate) struct Change {
-    control: Arc<Control>,
+    pub(crate) control: Arc<Control>,
     pub(crate) transaction: Transaction,
     sandbox: Sandbox,
     stored_labels: Pairs,
@@ -101,7 +101,8 @@ impl Change {
         let sandbox = &self.sandbox;
         let update = sqlx::query(
             "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, \
-             memory_root = $7, stopped_at = $8, due_at = $9, expired_at = $10, record = $11 WHERE id = $1",
+             memory_root = $7, stopped_at = $8, due_at = $9, expired_at = $10, record = $11, \
+             environment = $12, environment_version = $13 WHERE id = $1",
         );
         update
             .bind(&sandbox.id)
@@ -115,6 +116,8 @@ impl Change {
             .bind(sandbox.due_at.map(|at| at.as_millisecond()))
             .bind(sandbox.data_expired_at.map(|at| at.as_millisecond()))
             .bind(serde_json::to_string(sandbox)?)
+            .bind(sandbox.environment.as_ref().map(|pin| pin.id.as_str()))
+            .bind(sandbox.environment.as_ref().map(|pin| i64::from(pin.version)))
             .execute(&mut *self.transaction)
             .await?;
         if sandbox.labels != self.stored_labels {

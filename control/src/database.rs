@@ -24,6 +24,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("requests", include_str!("../migrations/requests.sql")),
     ("recovery", include_str!("../migrations/recovery.sql")),
     ("named", include_str!("../migrations/named.sql")),
+    ("environments", include_str!("../migrations/environments.sql")),
 ];
 
 pub(crate) async fn open_sqlite(file: &Path) -> Result<AnyPool> {

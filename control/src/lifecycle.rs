@@ -107,7 +107,9 @@ impl Control {
     pub async fn resume(self: &Arc<Self>, caller: &Caller, id: &str, launch: Launch) -> Result<Sandbox> {
         let mut change = self.edit_for(caller, id).await?;
         let needs_machine = matches!(change.state, State::Archived | State::Error);
+        let was = change.state;
         change.resume(&self.host, &launch)?;
+        change.equip_resumed(&launch, was).await?;
         let _admitted = needs_machine.then(|| self.admit()).transpose()?;
         change.commit().await
     }
@@ -213,6 +215,7 @@ pub(crate) async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<S
     if let Some(key) = &new.idempotency {
         key.claim(&mut change).await?;
     }
+    change.equip_new(new).await?;
     if new.unique_name {
         let holder: Option<String> = sqlx::query_scalar(
             "SELECT id FROM sandboxes WHERE owner = $1 AND name = $2 AND state <> 'deleted' LIMIT 1",

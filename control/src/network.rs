@@ -35,16 +35,50 @@ pub struct NetworkRules {
     /// Refuses SSH and forwarded ports. Commands, files and hosted ports still work.
     pub inbound_closed: bool,
     pub updated_at: Option<Timestamp>,
+    /// Its environment's policy, which is `outbound` unless it has been given its own.
+    inherited: Policy,
+    is_own: bool,
 }
 
 /// What is left out stays as it is.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkChange {
     pub outbound: Option<Policy>,
+    /// Goes back to the environment's policy.
+    pub inherit: bool,
     pub inbound_closed: Option<bool>,
 }
 
+impl NetworkChange {
+    /// With what it leaves out taken from an earlier one.
+    pub fn over(self, earlier: Option<Self>) -> Self {
+        let Self { outbound, inbound_closed, .. } = earlier.unwrap_or_default();
+        Self {
+            outbound: self.outbound.or(outbound.filter(|_| !self.inherit)),
+            inherit: false,
+            inbound_closed: self.inbound_closed.or(inbound_closed),
+        }
+    }
+}
+
+impl From<NetworkChange> for NetworkRules {
+    fn from(change: NetworkChange) -> Self {
+        let mut rules = Self::default();
+        rules.inherit(Some(&change));
+        rules
+    }
+}
+
 impl NetworkRules {
+    /// Takes an environment's rules. They can close the inbound side, and never open it.
+    pub(crate) fn inherit(&mut self, rules: Option<&NetworkChange>) {
+        self.inherited = rules.and_then(|rules| rules.outbound.clone()).unwrap_or_default();
+        self.inbound_closed |= rules.is_some_and(|rules| rules.inbound_closed == Some(true));
+        if !self.is_own {
+            self.outbound = self.inherited.clone();
+        }
+    }
+
     pub(crate) fn apply(&mut self, change: &NetworkChange) -> Result<()> {
         if let Some(Policy::Allow(rules)) = &change.outbound
             && !(1..=MAX_RULES).contains(&rules.len())
@@ -53,7 +87,9 @@ impl NetworkRules {
             return Err(Error::invalid("invalid_network_policy", message));
         }
         if let Some(outbound) = &change.outbound {
-            self.outbound = outbound.clone();
+            (self.outbound, self.is_own) = (outbound.clone(), true);
+        } else if change.inherit {
+            (self.outbound, self.is_own) = (self.inherited.clone(), false);
         }
         self.inbound_closed = change.inbound_closed.unwrap_or(self.inbound_closed);
         self.updated_at = Some(now());

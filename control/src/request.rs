@@ -11,6 +11,16 @@ const MAX_LABELS: usize = 20;
 const MAX_LABEL_VALUE: usize = 256;
 const MAX_VARIABLES: usize = 100;
 const MAX_VARIABLE_BYTES: usize = 64 << 10;
+const RESERVED_VARIABLES: [&str; 8] = [
+    "AGENT_ID",
+    "ASCII_API_URL",
+    "ASCII_TOKEN",
+    "BOAT_CLI_TOKEN",
+    "BOAT_ID",
+    "ENVIRONMENT_ID",
+    "PRODUCT_MODE",
+    "SERVICE_PREVIEW_TOKEN",
+];
 
 pub type Pairs = BTreeMap<String, String>;
 
@@ -42,6 +52,10 @@ pub struct Launch {
     pub env: Option<Pairs>,
     /// Withholds every variable but those of this request, now and in later resumes and forks.
     pub no_env: bool,
+    /// With `no_env`: keeps the logins that tools have saved on the disk.
+    pub keep_files: bool,
+    /// The name of one.
+    pub environment: Option<String>,
     pub network: Option<crate::NetworkChange>,
 }
 
@@ -64,6 +78,7 @@ pub struct NewSandbox {
     pub ephemeral: bool,
     /// [`Control::once`](crate::Control::once) sets it.
     pub idempotency: Option<crate::Idempotency>,
+    pub given: crate::Given,
 }
 
 #[derive(Default)]
@@ -114,7 +129,14 @@ pub(crate) fn check_labels(labels: &Pairs) -> Result<()> {
 }
 
 pub fn check_env(env: &Pairs) -> Result<()> {
-    check_variables(env, MAX_VARIABLES, MAX_VARIABLE_BYTES)
+    check_variables(env, MAX_VARIABLES, MAX_VARIABLE_BYTES).and_then(|()| check_reserved(env))
+}
+
+pub(crate) fn check_reserved(env: &Pairs) -> Result<()> {
+    match RESERVED_VARIABLES.iter().find(|&&name| env.contains_key(name)) {
+        Some(name) => Err(Error::invalid("invalid_env", format!("the variable {name} is reserved"))),
+        None => Ok(()),
+    }
 }
 
 /// Its errors name variables and never show their values.

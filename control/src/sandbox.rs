@@ -13,7 +13,7 @@ use slipway_images::Defaults;
 use crate::database::now;
 use crate::request::{DEFAULT_TTL_SECONDS, Launch, Pairs, StopRequest, Ttl, check_env};
 use crate::saved_memory::SavedMemory;
-use crate::{Error, HostedPort, NetworkRules, Result, Size, ids};
+use crate::{Error, HostedPort, NetworkRules, Pin, Result, Sealed, Setup, Size, ids};
 
 /// How many stops are remembered, for those who ask how one ended.
 const STOPS_KEPT: usize = 8;
@@ -128,8 +128,18 @@ pub struct Sandbox {
     pub own_image: Option<String>,
     /// Known, like `root`, once the image is built.
     pub defaults: Option<Defaults>,
-    pub env: Pairs,
+    /// Its own variables.
+    #[serde(default, rename = "sealed_env")]
+    pub env: Sealed,
     pub no_env: bool,
+    pub environment: Option<Pin>,
+    /// Whether its guest has been given a secret since it last booted.
+    #[serde(default)]
+    pub(crate) held_secrets: bool,
+    /// Its next start first removes the logins that tools have saved on its disk.
+    #[serde(default)]
+    pub(crate) scrub: bool,
+    pub(crate) setup: Option<Setup>,
     #[serde(default)]
     pub network: NetworkRules,
     /// The ports that have a public URL. A fork has none of them.
@@ -188,8 +198,12 @@ impl Sandbox {
             image: image.into(),
             own_image: None,
             defaults: None,
-            env: Pairs::new(),
+            env: Sealed::default(),
             no_env: false,
+            environment: None,
+            held_secrets: false,
+            scrub: false,
+            setup: None,
             network: NetworkRules::default(),
             hosted: BTreeMap::new(),
             subdomain: None,
@@ -229,6 +243,8 @@ impl Sandbox {
             defaults: self.defaults.clone(),
             env: self.env.clone(),
             no_env: self.no_env,
+            environment: self.environment.clone(),
+            scrub: self.scrub,
             network: self.network.clone(),
             unmonitored: self.unmonitored,
             forked_from: Some(self.id.clone()),
@@ -289,17 +305,10 @@ impl Sandbox {
         self.stops.last_mut().filter(|_| self.state == State::Archiving)
     }
 
-    /// Takes a request's variables and auto-stop, and starts the clock.
+    /// Checks a request's variables, takes its network rules and auto-stop, and starts the clock.
     pub(crate) fn configure(&mut self, launch: &Launch) -> Result<()> {
         self.saved_memory().into_iter().try_for_each(|saved| saved.allow_without_env(launch.no_env))?;
-        if launch.no_env {
-            self.no_env = true;
-            self.env.clear();
-        }
-        if let Some(env) = &launch.env {
-            check_env(env)?;
-            self.env = env.clone();
-        }
+        launch.env.iter().try_for_each(check_env)?;
         if let Some(rules) = &launch.network {
             self.network.apply(rules)?;
         }
@@ -322,8 +331,9 @@ impl Sandbox {
         Ok(())
     }
 
-    pub(crate) fn became_ready(&mut self, report: StartReport) {
+    pub(crate) fn became_ready(&mut self, mut report: StartReport, unwritten: Option<String>) {
         if self.state.is_starting() {
+            self.begin_setup(&mut report, unwritten);
             self.state = State::Ready;
             self.last_start = Some(report);
             self.memory.iter_mut().for_each(|saved| saved.used = true);

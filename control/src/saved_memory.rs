@@ -47,7 +47,7 @@ impl Sandbox {
 
     /// Describes memory that was just saved with `disk`.
     pub(crate) fn memory_with(&self, id: &str, root: Option<Root>, disk: Root) -> SavedMemory {
-        let secrets = !self.env.is_empty() || self.memory.as_ref().is_some_and(|earlier| earlier.secrets);
+        let secrets = self.held_secrets || self.memory.as_ref().is_some_and(|earlier| earlier.secrets);
         SavedMemory { id: id.into(), root, disk, shape: self.size.shape(), secrets, used: false }
     }
 

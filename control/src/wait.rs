@@ -8,7 +8,7 @@ use slipway_images::Step;
 
 use crate::guest::Guest;
 use crate::slot::Held;
-use crate::{Caller, Control, Deletion, Error, Result, Sandbox, State, StopStatus, home};
+use crate::{Caller, Control, Deletion, Error, Result, Sandbox, Setup, State, StopStatus, home};
 
 /// How long a command waits for a sandbox that is starting.
 const HOLD: Duration = Duration::from_secs(60);
@@ -20,6 +20,8 @@ pub enum Goal {
     Ready,
     /// The image's init has finished starting.
     Services,
+    /// Its setup has ended, well or not, or it has none.
+    Setup,
     /// The whole disk is on its host.
     Hydrated,
     /// The disk is safely stored, and the machine is gone.
@@ -98,6 +100,12 @@ impl Control {
         stop: Option<String>,
         mut progress: impl FnMut(Step),
     ) -> Result<Sandbox> {
+        if goal == Goal::Setup
+            && !sandbox.state.is_active()
+            && sandbox.setup().is_some_and(|setup| setup.has_ended())
+        {
+            return Ok(sandbox);
+        }
         let stop = stop.or_else(|| sandbox.stop().map(|stop| stop.id.clone()));
         let Some(slot) = self.slot(&sandbox.id) else {
             let sandbox =
@@ -124,6 +132,13 @@ impl Control {
                 () = slot.until_record(|record| !record.state.is_active()) => return Err(not_running(&slot.record())),
                 answer = guest.agent()?.wait_services() => answer?,
             }
+        }
+        if goal == Goal::Setup {
+            let ended = |held: &Held| match &held.record {
+                record if record.setup.as_ref().is_none_or(Setup::has_ended) => Some(Ok(())),
+                record => (!record.state.is_active()).then(|| Err(not_running(record))),
+            };
+            slot.until(ended).await?;
         }
         if goal == Goal::Hydrated {
             tokio::select! {

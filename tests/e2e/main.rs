@@ -6,6 +6,7 @@ mod commands;
 mod copying;
 mod daemon;
 mod disks;
+mod environments;
 mod guest;
 mod harness;
 mod history;

@@ -42,12 +42,6 @@ fn refuse(fields: &[(&str, bool)], why: &str) -> Result<()> {
 
 impl StartRequest {
     fn launch(&self) -> Result<Launch> {
-        if let Some(name) = self.environment.as_deref().filter(|&name| name != "base") {
-            return Err(ApiError::invalid(
-                "unknown_environment",
-                format!("there is no environment {name:?}"),
-            ));
-        }
         refuse(&[("a count above 1", self.count.is_some_and(|count| count != 1))], "needs from or live")?;
         Ok(Launch {
             size: SizeRequest {
@@ -59,6 +53,8 @@ impl StartRequest {
             ttl: self.ttl_seconds.map(Into::into),
             env: self.env.clone(),
             no_env: self.no_env.unwrap_or(false),
+            keep_files: self.keep_files.unwrap_or(false),
+            environment: self.environment.clone(),
             network: self.network.as_ref().map(NetworkRequest::change).transpose()?,
         })
     }
@@ -80,6 +76,7 @@ impl StartRequest {
             name: self.name.clone(),
             unique_name: self.unique_name.unwrap_or(false),
             at: self.at.clone(),
+            given: self.given()?,
             from: self.from.clone(),
             labels: self.labels.clone().unwrap_or_default(),
             hosted: self.hosted_ports.iter().flatten().cloned().map(Into::into).collect(),
@@ -205,6 +202,8 @@ async fn resume(
         ("labels", request.labels.is_some()),
         ("monitoring", request.monitoring.is_some()),
         ("snapshots", request.snapshots.is_some()),
+        ("setupScript", request.setup_script.is_some()),
+        ("files", request.files.is_some()),
         ("hostedPorts", request.hosted_ports.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;

@@ -7,6 +7,7 @@ mod daemon;
 mod detached;
 mod disk_images;
 mod disks;
+mod environments;
 mod exec;
 mod files;
 mod images;
@@ -42,6 +43,7 @@ pub(crate) fn all() -> Routes {
         .merge(daemon::routes())
         .merge(disk_images::routes())
         .merge(disks::routes())
+        .merge(environments::routes())
         .merge(exec::routes())
         .merge(images::routes())
         .merge(lifecycle::routes())

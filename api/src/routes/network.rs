@@ -45,15 +45,16 @@ impl NetworkRequest {
                 Some(Policy::Allow(rules.map_err(|error| invalid(format!("{error}")))?))
             }
             (_, [_, ..]) => return Err(invalid("an allow list needs the mode `allow`".into())),
-            (Some("open" | "environment"), _) => Some(Policy::Open),
+            (Some("open"), _) => Some(Policy::Open),
             (Some("deny"), _) => Some(Policy::Deny),
+            (Some("environment") | None, _) => None,
             (Some(mode), _) => {
                 return Err(invalid(format!("the modes are open, deny and allow, not {mode:?}")));
             }
-            (None, _) => None,
         };
         Ok(NetworkChange {
             outbound,
+            inherit: self.mode.as_deref() == Some("environment"),
             inbound_closed: self.inbound.map(|inbound| inbound == Inbound::BoatOnly),
         })
     }

@@ -27,7 +27,7 @@ pub enum Inbound {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetworkRequest {
-    /// `open`, `deny`, `allow`, or `environment`, which is `open`.
+    /// `open`, `deny`, `allow`, or `environment` for the policy of the sandbox's environment.
     pub mode: Option<String>,
     /// Domains, `*.domains`, addresses and CIDR ranges.
     pub allow: Option<Vec<String>>,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 pub use slipway_control::{Goal, Pairs, Phase, SandboxType, StartReport, State, Stop, StopStatus};
 use utoipa::ToSchema;
 
-use super::{HostRequest, HostedPort, Network, NetworkRequest, PageInfo, present};
+use super::{GivenFile, HostRequest, HostedPort, Network, NetworkRequest, PageInfo, SetupStatus, present};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -42,6 +42,12 @@ pub struct Sandbox {
     pub monitoring: bool,
     /// `completed` or `failed`.
     pub last_snapshot_status: Option<String>,
+    pub environment: Option<String>,
+    pub environment_version: Option<u32>,
+    /// Of the latest run, if there has been anything to set up.
+    pub setup_status: Option<SetupStatus>,
+    pub setup_exit_code: Option<u8>,
+    pub setup_error: Option<String>,
     pub desktop_available: bool,
     pub snapshot_available: bool,
     /// Its next start carries on with its processes alive.
@@ -80,8 +86,14 @@ impl From<slipway_control::Sandbox> for Sandbox {
     fn from(mut sandbox: slipway_control::Sandbox) -> Self {
         let hydration_percent = sandbox.hydration.map(|hydration| hydration.percent());
         let saved_at = sandbox.saved_at.filter(|_| !sandbox.ephemeral);
+        let setup = sandbox.setup();
         Self {
             memory_saved: sandbox.saved_memory().is_some(),
+            environment: sandbox.environment.as_ref().map(|pin| pin.name.clone()),
+            environment_version: sandbox.environment.as_ref().map(|pin| pin.version),
+            setup_status: setup.as_ref().map(|setup| setup.status),
+            setup_exit_code: setup.as_ref().and_then(|setup| setup.exit),
+            setup_error: setup.and_then(|setup| setup.error),
             ip: sandbox.address().to_string(),
             subdomain: sandbox.subdomain(),
             snapshots: !sandbox.ephemeral,
@@ -161,7 +173,11 @@ pub struct StartRequest {
     pub env: Option<Pairs>,
     pub environment: Option<String>,
     pub no_env: Option<bool>,
+    /// With `noEnv`: keeps the logins that tools have saved on the disk.
     pub keep_files: Option<bool>,
+    /// For create and fork: runs once, after `files` are written and services are up. Ready does not wait for it.
+    pub setup_script: Option<String>,
+    pub files: Option<Vec<GivenFile>>,
     /// A start is never queued, so this changes nothing.
     pub fail_fast: Option<bool>,
     /// For create and fork.

@@ -2,7 +2,8 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use slipway_api::wire::{CommandFinished, DaemonStatus, Goal, OneSandbox, StartReport};
+use slipway_api::wire::{CommandFinished, DaemonStatus, Goal, OneSandbox, Pairs, StartReport};
+use slipway_control::ids;
 
 use super::Shape;
 use crate::client::{Call, Client};
@@ -21,11 +22,7 @@ pub(super) struct Ours {
 
 impl Ours {
     pub(super) async fn new(client: Client) -> Result<Self> {
-        Ok(Self {
-            daemon: client.get(&["daemon"]).read().await?,
-            client,
-            run: slipway_control::ids::hex::<4>("bench-"),
-        })
+        Ok(Self { daemon: client.get(&["daemon"]).read().await?, client, run: ids::hex::<4>("bench-") })
     }
 
     pub(super) fn request(image: &str, shape: Shape) -> Value {
@@ -85,6 +82,25 @@ impl Ours {
             .call()
             .await
             .map(drop)
+    }
+
+    /// Makes an environment with this many variables of 64 bytes and secret files of 2 KiB, and returns its name.
+    pub(super) async fn environment(&self, variables: usize, files: usize) -> Result<&str> {
+        let variables: Pairs =
+            (0..variables).map(|at| (format!("SECRET_{at}"), ids::hex::<32>(""))).collect();
+        let file = |at| json!({"path": format!(".secrets/{at}"), "contents": ids::hex::<1024>("")});
+        let patch = json!({"variables": variables, "secretFiles": (0..files).map(file).collect::<Vec<_>>()});
+        let new = json!({"name": self.run, "safeForThirdParties": false});
+        self.client.post(&["environments"]).json(&new).call().await?;
+        self.client.request(Method::PATCH, &["environments", &self.run]).json(&patch).call().await?;
+        Ok(&self.run)
+    }
+
+    pub(super) async fn remove_environment(&self) -> Result<()> {
+        match self.client.request(Method::DELETE, &["environments", &self.run]).call().await {
+            Err(error) if error.code() != Some("not_found") => Err(error),
+            _ => Ok(()),
+        }
     }
 
     pub(super) async fn clear_up(&self) -> Result<()> {

@@ -45,6 +45,8 @@ pub(super) enum Group {
     Pause,
     /// The default machine size
     Size,
+    /// Create with 100 variables and 20 secret files
+    Environment,
     /// The base image, to its first command and to its services
     Base,
     /// Direct 4 KiB I/O in the guest
@@ -97,6 +99,7 @@ pub(super) async fn measure(client: Client, mut plan: Plan) -> Result<Report> {
     let work = Work { ours, peer, plan, minimal, report: report.into(), progress: RefCell::default() };
     let outcome = signals.or(work.all()).await;
     work.ours.clear_up().await?;
+    work.ours.remove_environment().await?;
     outcome.map(|()| work.report.into_inner().concluded())
 }
 
@@ -145,6 +148,7 @@ impl Work {
                 Group::Stop => self.stop().await,
                 Group::Pause => self.pause().await,
                 Group::Size => self.size().await,
+                Group::Environment => self.environment().await,
                 Group::Base => self.base().await,
                 Group::Disk => self.disk().await,
                 Group::Memory => self.memory().await,
@@ -423,6 +427,18 @@ impl Work {
                 self.make(large, spares, SANDBOXES, &default).await?;
                 self.make(small, spares, SANDBOXES, &self.minimal).await?;
             }
+        }
+        Ok(())
+    }
+
+    async fn environment(&self) -> Result<()> {
+        let (mut bare, mut full) = (self.minimal.clone(), self.minimal.clone());
+        bare["noEnv"] = true.into();
+        full["environment"] = self.ours.environment(100, 20).await?.into();
+        self.warm_up(&full).await?;
+        for () in self.rounds(false) {
+            self.make(Row::CreateSecrets, true, SANDBOXES, &full).await?;
+            self.make(Row::CreateBare, true, SANDBOXES, &bare).await?;
         }
         Ok(())
     }

@@ -33,6 +33,7 @@ impl Session<'_> {
             image,
             from,
             no_env: Some(true),
+            keep_files: Some(true),
             labels: Some(marks.clone()),
             ttl_seconds: Some(Ttl::Seconds(LONGEST_BUILD_SECONDS)),
             ..entry.request()

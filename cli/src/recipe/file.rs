@@ -182,7 +182,7 @@ impl Recipe {
 
     fn parse(path: &str, place: &str, text: &str) -> Result<Self> {
         // Bash would take the CR of each line in a multi-line command as part of a word.
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = slipway_control::dotenv::plain_text(text);
         let mut recipe = Self {
             project: String::new(),
             snapshots: Vec::new(),

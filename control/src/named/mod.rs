@@ -20,7 +20,7 @@ use crate::request::check_labels;
 use crate::save::Reason;
 use crate::saved_memory::SavedMemory;
 use crate::upkeep::Garbage;
-use crate::{Caller, Control, Error, Pairs, Refusal, Result, Size, Snapshot, catalog, describe, ids};
+use crate::{Caller, Control, Error, Pairs, Refusal, Result, Sealed, Size, Snapshot, catalog, describe, ids};
 
 /// Words that follow `snapshot` in Boat's command line.
 const RESERVED: [&str; 8] = ["latest", "tree", "pull", "rm", "save", "current", "self", "new"];
@@ -55,7 +55,8 @@ pub struct NamedDisk {
     pub size: Size,
     pub image: String,
     defaults: Defaults,
-    env: Pairs,
+    #[serde(default, rename = "sealed_env")]
+    env: Sealed,
     no_env: bool,
 }
 
@@ -281,7 +282,7 @@ impl Control {
             size: source.size,
             image: source.image,
             defaults: defaults.ok_or_else(|| Error::not_found("sandbox", &source.id))?,
-            env: if request.inherit_env { source.env } else { Pairs::new() },
+            env: if request.inherit_env { source.env } else { Sealed::default() },
             no_env: request.inherit_env && source.no_env,
         };
         let named = Named::lock(&mut transaction, owner, &request.name).await?;

@@ -55,6 +55,7 @@ impl Seed {
         let disk = &self.disk;
         let mut sandbox = Sandbox::new(owner, host, &disk.image, launch.size.for_disk_of(disk.size)?);
         sandbox.defaults = Some(disk.defaults.clone());
+        sandbox.scrub = self.code.is_some() || (launch.no_env && !launch.keep_files);
         if self.code.is_none() {
             (sandbox.env, sandbox.no_env) = (disk.env.clone(), disk.no_env);
             sandbox.memory = disk.memory.clone();

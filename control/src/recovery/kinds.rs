@@ -16,6 +16,7 @@ pub(super) const KINDS: &[Kind] = &[
     Kind::new("accounts"),
     Kind::new("tokens"),
     Kind::new("images"),
+    Kind::new("environments").with(&[("environment_versions", "environment")]),
     Kind::new("named_snapshots").with(&[("shares", "named")]),
     Kind::new("disks").with(&[("snapshots", "sandbox")]),
     Kind::new("sandboxes").only("state <> 'deleted'").with(&[

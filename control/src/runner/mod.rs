@@ -168,6 +168,7 @@ impl Runner {
             biased;
             () = self.slot.until_record(|now| now.state != State::Ready || now.stop_at != record.stop_at) => return Ok(()),
             exit = guest.machine.exited() => exit,
+            never = self.control.see_to_setup(record, &guest) => match never {},
             () = deadline => {
                 let expire = |sandbox: &mut Sandbox| if sandbox.stop_at.is_some_and(|at| at <= now()) {
                     sandbox.request_stop(StopRequest::default(), "auto-stop");

@@ -40,6 +40,14 @@ impl Stopwatch {
     }
 }
 
+/// A guest in which commands work.
+struct Up {
+    guest: Guest,
+    report: StartReport,
+    /// Why a given file is missing.
+    unwritten: Option<String>,
+}
+
 impl Runner {
     pub(super) async fn start(&mut self, record: Sandbox) -> Result<()> {
         let _starting = self.control.starts.begin();
@@ -58,7 +66,7 @@ impl Runner {
         self.slot.set(|held| held.building = None);
         match outcome {
             Some(Ok(None)) => self.end_machine().await,
-            Some(Ok(Some((guest, mut report)))) => {
+            Some(Ok(Some(Up { guest, mut report, unwritten }))) => {
                 let lost = self.lost_memory.take();
                 report.warnings.extend(
                     lost.map(|why| format!("it started from its disk alone, without its processes: {why}")),
@@ -69,7 +77,10 @@ impl Runner {
                 if report.machine == "memory" {
                     tokio::spawn(self.control.clone().find_lost_commands(self.id.clone()));
                 }
-                self.control.apply(&self.id, |sandbox| sandbox.became_ready(report)).await.map(drop)
+                self.control
+                    .apply(&self.id, |sandbox| sandbox.became_ready(report, unwritten))
+                    .await
+                    .map(drop)
             }
             Some(Err(error)) => {
                 let cause = self.unreadable().await.unwrap_or(error);
@@ -81,14 +92,14 @@ impl Runner {
         }
     }
 
-    /// `None` if the saved memory turned out to be of no use, and the start is to begin again without it.
     /// Why the store cannot give the first block of the disk, if it cannot. A guest sees only an I/O error.
     async fn unreadable(&self) -> Option<Error> {
         let disk = self.control.store.reader(self.slot.record().root?);
         tokio::time::timeout(Duration::from_secs(10), disk.read_at(0, 1)).await.ok()?.err().map(Error::from)
     }
 
-    async fn bring_up(&mut self, mut record: Sandbox) -> Result<Option<(Guest, StartReport)>> {
+    /// `None` if the saved memory turned out to be of no use, and the start is to begin again without it.
+    async fn bring_up(&mut self, mut record: Sandbox) -> Result<Option<Up>> {
         let mut watch = Stopwatch { lap: Instant::now(), phases: Vec::new() };
         let slot = self.slot.clone();
         let progress = Progress::new(move |step| slot.set(|held| held.building = Some(step)));
@@ -135,8 +146,7 @@ impl Runner {
                 (Guest { machine }, found.source, found.warm, plugged)
             }
         };
-        let mut start = start_of(&record);
-        start.environment.variables.splice(..0, self.control.trust_variables());
+        let start = self.control.start_for(&record).await?;
         let claim = async {
             let launched = self.machine.as_mut().expect("it was found or kept above");
             launched.claim(&self.incarnation, &self.control.console_of(&self.id))
@@ -152,14 +162,19 @@ impl Runner {
             outcome => outcome?.0,
         };
         watch.lap_with(&ready);
+        if record.scrub {
+            guest.scrub().await?;
+        }
         let distrust = self.control.trust_authorities(&guest).await;
         let warnings = distrust
             .into_iter()
+            .chain(ready.unwritten.clone())
             .chain(ready.warnings)
             .take(16)
             .map(|text| text.chars().take(500).collect())
             .collect();
-        Ok(Some((guest, StartReport { machine: source.into(), warm, phases: watch.phases, warnings })))
+        let report = StartReport { machine: source.into(), warm, phases: watch.phases, warnings };
+        Ok(Some(Up { guest, report, unwritten: ready.unwritten }))
     }
 
     fn without_memory<T>(&mut self, why: String) -> Result<Option<T>> {
@@ -180,14 +195,21 @@ fn may_pass(error: &Error) -> bool {
 }
 
 /// Makes a guest whose processes are alive into this sandbox, at this time.
-async fn carry_on(guest: &Guest, Start { identity, environment, .. }: Start) -> Result<Ready> {
+async fn carry_on(guest: &Guest, start: Start) -> Result<Ready> {
+    let identity = start.identity.clone();
+    if !start.files.is_empty() {
+        guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity)).await?;
+        // Only a start writes them, and it does nothing that has been done.
+        return guest.ask("start", START_LIMIT, |agent| agent.start(start)).await;
+    }
     let ((), warnings) = tokio::try_join!(
         guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity)),
-        guest.ask("wake", START_LIMIT, |agent| agent.set_environment(environment)),
+        guest.ask("wake", START_LIMIT, |agent| agent.set_environment(start.environment)),
     )?;
-    Ok(Ready { has_init: false, phases: Vec::new(), warnings })
+    Ok(Ready { warnings, ..Ready::default() })
 }
 
+/// Without its secrets.
 pub(crate) fn start_of(record: &Sandbox) -> Start {
     let Addresses { guest, prefix, gateway } = Addresses::of(&record.id);
     let seed = format!("{} {}", record.id, record.created_at);
@@ -205,10 +227,7 @@ pub(crate) fn start_of(record: &Sandbox) -> Start {
     let environment = Environment {
         user: defaults.map(|defaults| defaults.user.clone()),
         cwd: defaults.map(|defaults| defaults.cwd.clone()),
-        variables: (defaults.into_iter().flat_map(|defaults| defaults.env.clone()))
-            .chain(own)
-            .chain(record.env.clone())
-            .collect(),
+        variables: (defaults.into_iter().flat_map(|defaults| defaults.env.clone())).chain(own).collect(),
         secret_files: Vec::new(),
     };
     Start { identity, disk_bytes: record.size.disk_bytes(), environment, files: Vec::new() }

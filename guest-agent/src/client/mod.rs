@@ -89,6 +89,7 @@ impl Agent {
         ready.phases.truncate(16);
         ready.phases.iter_mut().for_each(|(_, time)| *time = Duration::from_secs(3600).min(*time));
         ready.warnings = printable_warnings(&ready.warnings);
+        ready.unwritten = ready.unwritten.as_deref().map(printable);
         Ok(ready)
     }
 

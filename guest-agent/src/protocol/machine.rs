@@ -47,7 +47,7 @@ pub struct Environment {
     pub cwd: Option<String>,
     /// Of two variables with one name, the later wins.
     pub variables: Vec<(String, String)>,
-    /// Kept in memory; the disk gets a symbolic link at each path.
+    /// Kept in memory; the disk gets a symbolic link at each path that is not in `/run`.
     pub secret_files: Vec<File>,
 }
 
@@ -81,9 +81,11 @@ pub struct Ready {
     /// Whether the image has an init, which is now starting its services.
     pub has_init: bool,
     pub phases: Vec<(Phase, Duration)>,
-    /// Given files that could not be written, and why. They do not fail a start: a full disk must not
-    /// lock its owner out.
+    /// Files that could not be written, and why. They do not fail a start: a full disk must not lock its
+    /// owner out.
     pub warnings: Vec<String>,
+    /// The same for the first of [`Start::files`] that could not.
+    pub unwritten: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -42,6 +42,7 @@ fn honest_replies() -> [Vec<u8>; 8] {
         has_init: true,
         phases: vec![(Phase::Mount, Duration::MAX); 3],
         warnings: vec!["\x1b[2J".into()],
+        unwritten: Some("\x1b[2J".into()),
     };
     [
         [message(&ready), message(&())].concat(),

@@ -184,12 +184,9 @@ impl Machine {
         results.extend(self.take_identity(&identity)?.0);
         stopwatch.lap(Phase::Identity);
         results.extend(install(commands, environment, state.is_finished));
-        if !files.is_empty() {
-            match commands.user(None) {
-                Ok(user) => results.extend(secrets::write_given_files(&identity.sandbox, &user, &files)),
-                Err(failure) => results.push(Err(failure)),
-            }
-        }
+        let written = (!files.is_empty())
+            .then(|| secrets::write_given_files(&identity.sandbox, &*commands.user(None)?, &files));
+        let unwritten = warnings(written).pop();
         stopwatch.lap(Phase::Environment);
         state.started_at.get_or_insert(identity.now);
         if state.startup.is_some() {
@@ -199,7 +196,12 @@ impl Machine {
             let time = (pace.map(|(_, time)| time).sum::<Duration>() * 20).min(LONGEST_HEAD_START);
             state.head_start = Some((commands.watch_next_end(), Instant::now() + time));
         }
-        Ok(Ready { has_init: self.has_init(), phases: stopwatch.phases, warnings: warnings(results) })
+        Ok(Ready {
+            has_init: self.has_init(),
+            phases: stopwatch.phases,
+            warnings: warnings(results),
+            unwritten,
+        })
     }
 
     /// Also says whether the identity is a new one. Keeping another sandbox's host key is the one failure

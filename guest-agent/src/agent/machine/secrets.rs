@@ -15,6 +15,8 @@ use crate::agent::files::{self, doing};
 use crate::agent::users::User;
 use crate::protocol::{FailureKind, File};
 
+/// A secret file that is wanted in here needs no link.
+const MEMORY: &str = "/run";
 pub(super) const FOLDER: &str = "/run/slipway/secrets";
 /// Shell lines that export the base environment, for logins that do not come through the agent.
 const EXPORTS: &str = "/run/slipway/environment";
@@ -28,18 +30,17 @@ fn as_user_or_root(user: &User, work: impl Fn() -> Result) -> Result {
         .or_else(|failure| if failure.kind == FailureKind::PermissionDenied { work() } else { Err(failure) })
 }
 
-pub(super) fn write_given_files(sandbox: &str, user: &User, given: &[File]) -> Vec<Result> {
-    if given.is_empty() || fs::read(GIVEN).is_ok_and(|id| id == sandbox.as_bytes()) {
-        return Vec::new();
+pub(super) fn write_given_files(sandbox: &str, user: &User, given: &[File]) -> Result {
+    if fs::read(GIVEN).is_ok_and(|id| id == sandbox.as_bytes()) {
+        return Ok(());
     }
     let write = |File { path, contents, mode }: &File| {
         let path = Path::new(&user.home).join(path);
         let fill = |file: &mut fs::File| file.write_all(contents).context(doing("writing", &path));
         as_user_or_root(user, || files::write(&path, Some(*mode), fill))
     };
-    let mut results: Vec<_> = given.iter().map(write).collect();
-    results.push(update(GIVEN, |_| sandbox.into()));
-    results
+    given.iter().try_for_each(write)?;
+    update(GIVEN, |_| sandbox.into())
 }
 
 /// Makes the secret files exactly `secrets`.
@@ -61,6 +62,11 @@ pub(super) fn replace(user: &User, secrets: &[File]) -> Vec<Result> {
     let mut results = if list == listed { Vec::new() } else { vec![update(LINKS, |_| list)] };
     let mut unlinked = Vec::new();
     for (secret, path) in secrets.iter().zip(&paths) {
+        if let Some(folder) = path.parent().filter(|folder| folder.starts_with(MEMORY) && !folder.exists()) {
+            let give =
+                |()| std::os::unix::fs::chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
+            results.push(fs::create_dir_all(folder).and_then(give).context(doing("making", folder)));
+        }
         results.push(write_private(&in_memory(path), user, secret.mode, &secret.contents));
     }
     // One change of user serves all the links that the user may make.
@@ -73,6 +79,9 @@ pub(super) fn replace(user: &User, secrets: &[File]) -> Vec<Result> {
 }
 
 fn in_memory(path: &Path) -> PathBuf {
+    if path.starts_with(MEMORY) {
+        return path.into();
+    }
     let mut hasher = DefaultHasher::new();
     path.hash(&mut hasher);
     format!("{FOLDER}/{:016x}", hasher.finish()).into()
@@ -80,6 +89,9 @@ fn in_memory(path: &Path) -> PathBuf {
 
 fn link(path: &Path) -> Result {
     let target = in_memory(path);
+    if target == path {
+        return Ok(());
+    }
     let make_room = match symlink(&target, path).map_err(|error| (error.kind(), error)) {
         Ok(()) => return Ok(()),
         Err((ErrorKind::NotFound, _)) => path.parent().map_or(Ok(()), fs::create_dir_all),
