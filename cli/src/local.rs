@@ -188,3 +188,11 @@ pub(crate) fn has_machines(home: &Home) -> bool {
     let of_sandbox = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with("bx_");
     home.machines().read_dir().is_ok_and(|entries| entries.flatten().any(of_sandbox))
 }
+
+/// Whether a VMM of this home is listening on this kernel.
+pub(crate) fn has_native_machines(home: &Home) -> bool {
+    let Ok(folder) = File::open(home.machines()) else { return false };
+    let listens = |entry: std::fs::DirEntry| std::os::unix::net::UnixStream::connect(entry.path()).is_ok();
+    std::fs::read_dir(format!("/proc/self/fd/{}", folder.as_raw_fd()))
+        .is_ok_and(|all| all.flatten().any(listens))
+}

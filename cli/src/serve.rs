@@ -76,6 +76,7 @@ impl Serve {
             return here(config, listener, visitors, None, reporter).await;
         }
         config.hypervisor = choose(config.hypervisor, reporter)?;
+        refuse_unreachable_guests(&config).await?;
         // Bad settings are refused before an emulated host is booted for them.
         config.open_bucket()?;
         config.home.create()?;
@@ -125,6 +126,21 @@ fn choose(asked: Hypervisor, reporter: &Reporter) -> Result<Hypervisor> {
         )),
         (asked, _) => Ok(asked),
     }
+}
+
+/// A daemon on the other side of the emulated host from running guests would take them for lost.
+async fn refuse_unreachable_guests(config: &Config) -> Result<()> {
+    let theirs = match (config.hypervisor, EmulatedHost::attach(config.home.path()).await?) {
+        (Hypervisor::Emulated, None) if local::has_native_machines(&config.home) => Hypervisor::Kvm,
+        (Hypervisor::Kvm | Hypervisor::None, Some(_)) if local::has_machines(&config.home) => {
+            Hypervisor::Emulated
+        }
+        _ => return Ok(()),
+    };
+    let name = theirs.name();
+    Err(Error::Daemon(format!(
+        "this home's sandboxes still run on the hypervisor {name}: first run `SLIPWAY_HYPERVISOR={name} slipway daemon stop`"
+    )))
 }
 
 pub(crate) async fn bind(address: SocketAddr) -> Result<TcpListener> {

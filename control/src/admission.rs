@@ -17,7 +17,7 @@ use crate::{Control, Error, Refusal, Result, Sandbox, State, StopRequest, descri
 const START_COST: u64 = 64 * MIB;
 /// The fastest that guests fill memory, in bytes a second. It sets how soon to look again.
 const FILL_RATE: f64 = (8 * GIB) as f64;
-const PRESSURE: &str = "the host was running out of memory";
+pub(crate) const PRESSURE: &str = "the host was running out of memory";
 
 /// The starts that are under way, and when one last began or ended.
 pub(crate) struct Starts(watch::Sender<(u64, Instant)>);
@@ -95,7 +95,7 @@ impl Control {
             }
             let headroom =
                 self.relieve().await.inspect_err(|error| tracing::error!("{}", describe(error))).unwrap_or(0);
-            tokio::time::sleep(Duration::from_secs_f64((headroom as f64 / FILL_RATE).clamp(0.1, 5.0))).await;
+            tokio::time::sleep(Duration::from_secs_f64((headroom as f64 / FILL_RATE).clamp(0.01, 5.0))).await;
         }
     }
 
@@ -106,7 +106,7 @@ impl Control {
             return Ok(available - floor);
         }
         self.spares.clear().await;
-        if self.memories.clear() {
+        if self.memories.clear() && self.memory.available()? >= floor {
             return Ok(0);
         }
         let slots = self.slots.all();

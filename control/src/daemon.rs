@@ -102,7 +102,7 @@ impl Control {
             records.iter().map(|record| serde_json::from_str(record)).collect::<Result<Vec<Sandbox>, _>>()?;
         let wanted: HashSet<String> = sandboxes.iter().map(Sandbox::incarnation).collect();
         for name in home::names(&self.config.home.machines())?.iter().filter(|name| !wanted.contains(*name)) {
-            if let Some(stray) = self.reconnect_machine(name).await {
+            if let Some(stray) = self.reconnect_machine(name).await? {
                 stray.end().await?;
             }
         }
@@ -116,7 +116,10 @@ impl Control {
                 self.store.discard(volume).await?;
             }
         }
-        join_all(sandboxes.iter().map(|sandbox| self.take_up(sandbox))).await;
+        join_all(sandboxes.iter().map(|sandbox| self.take_up(sandbox)))
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
         for slot in self.slots.all() {
             // A sandbox whose machine is gone is about to be recorded as lost.
             slot.until(|held| (held.record.state != State::Ready || held.guest.is_some()).then_some(()))
@@ -171,7 +174,10 @@ impl Control {
                     return Ok(());
                 }
                 let stop = |sandbox: &mut Sandbox| {
-                    sandbox.request_stop(StopRequest::default(), "the daemon stopped")
+                    let pauses = sandbox.stop().is_some_and(|stop| stop.memory);
+                    if !pauses && sandbox.state != State::Archived {
+                        sandbox.request_stop(StopRequest::default(), "the daemon stopped");
+                    }
                 };
                 self.wait(self.apply(&record.id, stop).await?, Goal::Stopped, None, drop).await.map(drop)
             });

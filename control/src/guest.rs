@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use slipway_guest_agent::client::{self, Agent};
+use slipway_guest_agent::client::{self, Agent, Frozen};
 use slipway_vmm::{AGENT_PORT, Machine};
 
 use crate::{Error, Result};
@@ -19,6 +19,12 @@ impl Guest {
     /// A stream to the agent, good for one operation.
     pub fn agent(&self) -> Result<Agent> {
         Ok(Agent::new(self.machine.connect(AGENT_PORT)?))
+    }
+
+    /// Keeps commands and services still until the result is thawed or, in a copy of this memory, until that
+    /// has its own entropy and identity. A guest that does not answer is saved as it is.
+    pub(crate) async fn hold(&self) -> Option<Frozen> {
+        self.ask("hold still", Duration::from_secs(10), |agent| agent.hold()).await.ok()
     }
 
     /// Runs one operation, giving up when `limit` passes or the machine ends. `task` reads like "start".

@@ -1,6 +1,7 @@
 //! `pause` and `fork --live`: the requests that keep a guest's processes alive.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::join_all;
 
@@ -8,11 +9,7 @@ use crate::change::lock_record;
 use crate::lifecycle::{commit_new, describe};
 use crate::memory_image::{Capture, Captured};
 use crate::save::{Instant, Reason};
-use crate::units::MIB;
 use crate::{Caller, Control, Error, NewSandbox, Result, Sandbox, Snapshot, State};
-
-/// With more than this unsaved, a save may be under way, and the guest must not stand still waiting for it.
-const SAVE_FIRST: u64 = 32 * MIB;
 
 fn not_running(sandbox: &Sandbox) -> Error {
     Error::conflict(
@@ -107,24 +104,25 @@ impl Control {
         let (record, volume) = slot.read(|held| (held.record.clone(), held.volume.clone()));
         let (volume, epoch) = volume.ok_or_else(|| not_running(&record))?;
         self.sync(id, &guest, Reason::Fork).await;
-        if volume.status().borrow().unsaved_bytes > SAVE_FIRST {
-            self.store_volume(id, &volume, epoch, Reason::Fork, |_| {}).await?;
-        }
         let (instant, capture) = {
             let _still = slot.hold_still().await;
             // A stop that began meanwhile has the guest paused, and wants it to stay so.
             let (guest, base) = slot
                 .read(|held| Some((held.guest.clone()?, held.base.clone())))
                 .ok_or_else(|| not_running(&slot.record()))?;
+            // The guest must not stand still while an earlier save uploads.
+            let turn = volume.turn().await;
+            let held = guest.hold().await;
             guest.machine.pause().await?;
-            let taken = tokio::try_join!(Instant::of(&volume, epoch), Capture::take(&guest.machine, base));
+            let taken = tokio::try_join!(Instant::in_turn(turn, epoch), Capture::take(&guest.machine, base));
             guest.machine.resume().await?;
+            drop(held.map(|held| tokio::spawn(tokio::time::timeout(Duration::from_secs(60), held.thaw()))));
             taken?
         };
         let mut snapshot = None;
         let disk = self
             .store_instant(id, instant, Reason::Fork, None, |sandbox| snapshot = sandbox.snapshot.clone());
-        let ((), captured) = tokio::try_join!(disk, capture.complete(record.size.memory_bytes()))?;
+        let ((), captured) = tokio::try_join!(disk, self.complete(capture, record.size.memory_bytes()))?;
         Ok((self.snapshot(caller, &snapshot.unwrap_or_default()).await?, captured))
     }
 }

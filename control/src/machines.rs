@@ -173,15 +173,13 @@ impl Control {
     }
 
     /// The machine behind a socket that an earlier daemon left. The socket of a dead one is removed.
-    pub(crate) async fn reconnect_machine(&self, name: &str) -> Option<Launched> {
+    pub(crate) async fn reconnect_machine(&self, name: &str) -> Result<Option<Launched>> {
         let socket = self.config.home.machines().join(name);
         match Machine::reconnect(&socket).await {
-            Ok(machine) => Some(Launched { machine, socket, unclaimed: None, base: None, image: None }),
-            Err(error) => {
-                tracing::debug!("no machine behind {name}: {}", describe(&error));
-                let _ = std::fs::remove_file(socket);
-                None
-            }
+            Ok(machine) => Ok(Some(Launched { machine, socket, unclaimed: None, base: None, image: None })),
+            Err(slipway_vmm::Error::Gone) => home::remove_if_present(&socket).map(|()| None),
+            // It may be running, so it must not be taken for lost.
+            Err(error) => Err(error.into()),
         }
     }
 }

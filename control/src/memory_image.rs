@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
@@ -60,6 +60,10 @@ fn seal(file: File) -> io::Result<Arc<File>> {
     Ok(Arc::new(file))
 }
 
+fn allocated(file: &File) -> u64 {
+    file.metadata().map_or(0, |about| about.blocks() * 512)
+}
+
 fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     let mut ranges: Vec<Range<u64>> = Vec::new();
     loop {
@@ -103,6 +107,10 @@ impl Capture {
             None => machine.save(state_out, memory_out).await.map(|()| None)?,
         };
         Ok(Self { state, memory, base })
+    }
+
+    pub(crate) fn base_bytes(&self) -> u64 {
+        self.base.as_ref().map_or(0, |(base, _)| allocated(&base.memory))
     }
 
     /// Fills in what did not change. The VMM is not trusted to have made sense.
@@ -206,7 +214,7 @@ impl MemoryImage {
 
     /// What it takes of the host's memory.
     pub(crate) fn bytes(&self) -> u64 {
-        self.memory.metadata().map_or(0, |about| std::os::unix::fs::MetadataExt::blocks(&about) * 512)
+        allocated(&self.memory)
     }
 }
 

@@ -32,7 +32,9 @@ impl Control {
             }
             Result::<()>::Ok(())
         };
-        change.request_stop(StopRequest::default(), "rollback");
+        if change.state != State::Archived {
+            change.request_stop(StopRequest::default(), "rollback");
+        }
         let stopping = change.commit().await?;
         let swap = async {
             self.wait(stopping, Goal::Stopped, None, drop).await?;

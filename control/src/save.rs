@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use slipway_blockstore::{Frozen, SaveOptions, Stall, Ticket, Volume};
+use slipway_blockstore::{Frozen, SaveOptions, Stall, Ticket, Turn, Volume};
 
 use crate::database::now;
-use crate::slot::Slot;
-use crate::{Control, Error, Guest, Result, Sandbox, Snapshot, State, catalog, describe};
+use crate::slot::{Held, Slot};
+use crate::{Control, Error, Guest, Result, Sandbox, Snapshot, State, StopStatus, catalog, describe};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reason {
@@ -58,8 +58,12 @@ pub(crate) struct Instant {
 
 impl Instant {
     pub(crate) async fn of(volume: &Volume, epoch: u32) -> Result<Self> {
+        Self::in_turn(volume.turn().await, epoch).await
+    }
+
+    pub(crate) async fn in_turn(turn: Turn, epoch: u32) -> Result<Self> {
         let asked_at = now();
-        Ok(Self { frozen: volume.freeze().await?, epoch, asked_at })
+        Ok(Self { frozen: turn.freeze().await?, epoch, asked_at })
     }
 }
 
@@ -89,9 +93,24 @@ impl Control {
 
     /// Saves a sandbox's disk as it is now, if this host has it open.
     pub(crate) async fn save(self: &Arc<Self>, slot: &Slot, reason: Reason) -> Result<()> {
-        let (id, volume, guest) =
-            slot.read(|held| (held.record.id.clone(), held.volume.clone(), held.guest.clone()));
-        let Some((volume, epoch)) = volume else { return Ok(()) };
+        // A guest that is being stopped, or woken from a stop, cannot be asked to sync and may not have flushed.
+        let settled = |held: &Held| {
+            let stopping = held.record.stop().is_some_and(|stop| stop.status == StopStatus::Pending);
+            let waking = held.record.state.is_starting() && held.volume.is_some() && held.guest.is_none();
+            (!stopping && !waking).then(|| (held.record.id.clone(), held.volume.clone(), held.guest.clone()))
+        };
+        let (id, volume, guest) = slot.until(settled).await;
+        let (volume, epoch) = match (volume, &guest) {
+            (Some(open), _) => open,
+            (None, None) => return Ok(()),
+            (None, Some(_)) => {
+                let why = slot.record().save_error.unwrap_or_default();
+                return Err(Error::conflict(
+                    "save_failing",
+                    format!("the disk of {id} cannot be saved: {why}"),
+                ));
+            }
+        };
         if let Some(guest) = guest {
             self.sync(&id, &guest, reason).await;
         }

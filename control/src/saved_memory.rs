@@ -12,7 +12,7 @@ use slipway_vmm::Shape;
 
 use crate::machines::Launched;
 use crate::memory::private_bytes;
-use crate::memory_image::{Base, MemoryImage};
+use crate::memory_image::{Base, Capture, Captured, MemoryImage};
 use crate::units::format_size;
 use crate::{Control, Error, Guest, Refusal, Result, Sandbox, State, ids};
 
@@ -82,6 +82,8 @@ pub(crate) struct Memories {
     known: Mutex<HashMap<String, Weak<MemoryImage>>>,
     /// Those held for no reason but speed, oldest first, with the id of what they belong to.
     kept: Mutex<VecDeque<(String, Arc<MemoryImage>)>>,
+    /// Held from the check that an image fits until it is whole.
+    assembling: tokio::sync::Mutex<()>,
 }
 
 impl Memories {
@@ -133,6 +135,13 @@ impl Control {
         self.room_for_image(private_bytes(guest.machine.pid()))
     }
 
+    /// Adds what did not change, which for a guest that came from saved memory is most of it.
+    pub(crate) async fn complete(&self, capture: Capture, memory_bytes: u64) -> Result<Captured> {
+        let _turn = self.memories.assembling.lock().await;
+        self.room_for_image(capture.base_bytes())?;
+        capture.complete(memory_bytes).await
+    }
+
     fn room_for_image(&self, bytes: u64) -> Result<()> {
         let fits =
             || Result::<bool>::Ok(self.memory.available()? >= self.memory_reserve().saturating_add(bytes));
@@ -161,7 +170,8 @@ impl Control {
                     image
                 }
                 (None, None) => {
-                    return Err(Error::Memory(std::io::Error::other(
+                    return Err(Error::Memory(std::io::Error::new(
+                        std::io::ErrorKind::NotFound,
                         "the daemon restarted before it was used",
                     )));
                 }

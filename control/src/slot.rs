@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::guest::Guest;
 use crate::memory_image::Base;
 use crate::runner::Runner;
-use crate::{Control, Sandbox};
+use crate::{Control, Result, Sandbox};
 
 #[derive(Clone)]
 pub(crate) struct Held {
@@ -132,9 +132,10 @@ impl Control {
     }
 
     /// Takes up a sandbox that an earlier daemon left on this host.
-    pub(crate) async fn take_up(self: &Arc<Self>, record: &Sandbox) {
+    pub(crate) async fn take_up(self: &Arc<Self>, record: &Sandbox) -> Result<()> {
         let mut runner = Runner::new(self.clone(), self.slots.open(record));
-        runner.reconnect().await;
+        runner.reconnect().await?;
         tokio::spawn(runner.run());
+        Ok(())
     }
 }

@@ -154,3 +154,20 @@ fn names_and_labels_stand_for_ids() {
     host.ok(&["delete", "--label", "test=names", "--yes"]);
     assert_contains!(host.fails(1, &["info", &sandbox.id]), "there is no sandbox");
 }
+
+#[test]
+fn a_stop_that_is_under_way_loses_nothing_to_a_fork_or_a_resume() {
+    let host = shared();
+    let sandbox = host.minimal();
+    let begin_shutdown = |marker: &str| {
+        sandbox.sh(&format!("(trap '' TERM HUP; sleep 4) >/dev/null 2>&1 & echo {marker} > {marker}"));
+        let (status, _) =
+            host.call("POST", &format!("/sandboxes/{}/stop", sandbox.id), json!({"shutdown": true}));
+        assert_eq!(status, 202);
+    };
+    begin_shutdown("resumed");
+    sandbox.resume();
+    assert_eq!(sandbox.sh("cat resumed"), "resumed");
+    begin_shutdown("forked");
+    assert_eq!(sandbox.fork().sh("cat forked"), "forked");
+}

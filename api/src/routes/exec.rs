@@ -23,6 +23,9 @@ use crate::wire::exec::{ExecRequest, Frame, Frames, PROCESS_HEADER, PROTOCOL, Wi
 /// connection and could lose that frame.
 const FAREWELL: Duration = Duration::from_secs(60);
 
+/// While a command leaves its input unread, only an empty frame can show that the client has gone.
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(exec))
 }
@@ -66,12 +69,21 @@ async fn relay(connection: Upgraded, mut input: Input, mut output: Output) {
     let (from, to) = tokio::io::split(TokioIo::new(connection));
     let (mut from, mut to) =
         (FramedRead::new(from, Frames::default()), FramedWrite::new(to, Frames::default()));
+    let probe = tokio::sync::Notify::new();
     let inward = async {
         while let Some(Ok(frame)) = from.next().await {
             // A command may end without reading its input; its output says how it ended.
             let _ = match frame {
                 Frame::Stdin(bytes) if bytes.is_empty() => input.close_stdin().await,
-                Frame::Stdin(bytes) => input.write(&bytes).await,
+                Frame::Stdin(bytes) => {
+                    let mut write = std::pin::pin!(input.write(&bytes));
+                    loop {
+                        match tokio::time::timeout(PROBE_EVERY, &mut write).await {
+                            Ok(written) => break written,
+                            Err(_) => probe.notify_one(),
+                        }
+                    }
+                }
                 Frame::Resize(window) => input.resize(window.into()).await,
                 _ => break,
             };
@@ -79,7 +91,11 @@ async fn relay(connection: Upgraded, mut input: Input, mut output: Output) {
     };
     let outward = async {
         loop {
-            let frame = match output.next().await.and_then(|event| event.ok_or(client::Error::Closed)) {
+            let event = tokio::select! {
+                event = output.next() => event,
+                () = probe.notified() => Ok(Some(Event::Stdout(Default::default()))),
+            };
+            let frame = match event.and_then(|event| event.ok_or(client::Error::Closed)) {
                 Ok(Event::Stdout(bytes)) => Frame::Stdout(bytes),
                 Ok(Event::Stderr(bytes)) => Frame::Stderr(bytes),
                 Ok(Event::Exit(exit)) => Frame::Exit(exit.into()),

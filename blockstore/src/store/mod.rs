@@ -46,7 +46,7 @@ pub use self::memory_catalog::MemoryCatalog;
 use self::overlays::Overlays;
 use self::packs::Packs;
 pub use self::reader::Reader;
-pub use self::save::{Frozen, SaveOptions, Saved};
+pub use self::save::{Frozen, SaveOptions, Saved, Turn};
 use self::space::Reserve;
 pub use self::volume::{Status, Volume};
 pub use self::writer::{Figures, Stored, Writer};

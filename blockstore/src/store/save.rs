@@ -74,8 +74,31 @@ impl Volume {
     /// Takes the instant of a save: every write that has completed is in it, and none that begins later. If the
     /// Disk is dead, it is what the Disk had flushed. This waits for any earlier save to end.
     pub async fn freeze(&self) -> Result<Frozen> {
-        let shared = self.shared();
-        let turn = shared.saving.clone().lock_owned().await;
+        self.turn().await.freeze().await
+    }
+
+    /// Waits for any earlier save to end, so that the instant can then be taken at once.
+    pub async fn turn(&self) -> Turn {
+        Turn { turn: self.shared().saving.clone().lock_owned().await, volume: self.clone() }
+    }
+
+    /// Takes an instant and stores it.
+    pub async fn save(&self, options: SaveOptions) -> Result<Saved> {
+        self.freeze().await?.store(options).await
+    }
+}
+
+/// The right to make a volume's next save.
+pub struct Turn {
+    volume: Volume,
+    turn: OwnedMutexGuard<()>,
+}
+
+impl Turn {
+    /// As [`Volume::freeze`].
+    pub async fn freeze(self) -> Result<Frozen> {
+        let Self { volume, turn } = self;
+        let shared = volume.shared();
         if shared.session().is_some() && shared.store.0.overlays.layers(&shared.id).len() > QUEUED_SAVES {
             shared.store.verify_owner().await?;
         }
@@ -86,14 +109,9 @@ impl Volume {
                 Some(session) => session.reached(switched).await.is_some(),
                 None => true,
             } {
-                return Ok(Frozen { volume: self.clone(), through, session, turn });
+                return Ok(Frozen { volume: volume.clone(), through, session, turn });
             }
         }
-    }
-
-    /// Takes an instant and stores it.
-    pub async fn save(&self, options: SaveOptions) -> Result<Saved> {
-        self.freeze().await?.store(options).await
     }
 }
 

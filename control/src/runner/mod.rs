@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use jiff::Timestamp;
 use slipway_blockstore::{Root, Volume};
 use slipway_net::Policy;
@@ -36,6 +37,8 @@ pub(crate) struct Runner {
     saver: Option<AbortOnDropHandle<()>>,
     /// Its services have been shut down, so the machine cannot go back to work.
     spent: bool,
+    /// Its machine came from an earlier daemon, and has not been given its links yet.
+    unlinked: bool,
     /// Why this start cannot use the saved memory.
     lost_memory: Option<String>,
     /// The record's, as of the machine's start. A later one asks for another machine.
@@ -54,6 +57,7 @@ impl Runner {
             machine: None,
             saver: None,
             spent: false,
+            unlinked: false,
             lost_memory: None,
             reset_at: record.reset_at,
         }
@@ -80,6 +84,12 @@ impl Runner {
             self.let_go().await?;
             (self.epoch, self.incarnation) = (record.epoch, record.incarnation());
         }
+        if record.state.is_active()
+            && let Err(error) = self.relink(&record).await
+        {
+            self.control.note_failed_save(&self.id, &error).await;
+            return Err(error);
+        }
         match record.state {
             State::Provisioning | State::Cloning => self.start(record).await,
             State::Ready => self.serve(&record).await,
@@ -91,27 +101,36 @@ impl Runner {
     }
 
     /// Finds the machine that an earlier daemon left running.
-    pub(crate) async fn reconnect(&mut self) {
+    pub(crate) async fn reconnect(&mut self) -> Result<()> {
         let record = self.slot.record();
-        self.machine = self.control.reconnect_machine(&self.incarnation).await;
-        let (Some(machine), Some(root)) = (self.guest().map(|guest| guest.machine), record.root) else {
-            return;
-        };
-        if !record.state.is_active() && record.state != State::Archiving {
-            return;
-        }
-        let relink = async {
-            let (_, disk) = self.link_disk(&record, root).await?;
-            self.plug(&machine, disk).await?;
-            // The daemon may have died in the middle of a stop, with the guest paused.
-            Result::<()>::Ok(machine.resume().await?)
-        };
-        if let Err(error) = relink.await {
-            tracing::warn!(sandbox = self.id, "its machine could not be taken up: {}", describe(&error));
+        self.machine = self.control.reconnect_machine(&self.incarnation).await?;
+        self.unlinked = true;
+        if record.state.is_active() {
+            // Its first step tries again.
+            let _ = self.relink(&record).await;
         }
         if record.state == State::Ready {
-            self.slot.set(|held| held.guest = Some(Guest { machine }));
+            self.slot.set(|held| held.guest = self.guest());
         }
+        Ok(())
+    }
+
+    /// Gives a machine that was taken up its disk and its network again.
+    async fn relink(&mut self, record: &Sandbox) -> Result<()> {
+        let alive = |guest: &Guest| guest.machine.exited().now_or_never() != Some(Exit::Killed);
+        if let (true, Some(Guest { machine }), Some(root)) =
+            (self.unlinked, self.guest().filter(alive), record.root)
+        {
+            let (_, disk) = self.link_disk(record, root).await?;
+            self.plug(&machine, disk).await?;
+            // The daemon may have died in the middle of a stop, with the guest paused.
+            match machine.resume().await {
+                Ok(()) | Err(slipway_vmm::Error::Ended) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        self.unlinked = false;
+        Ok(())
     }
 
     fn guest(&self) -> Option<Guest> {
@@ -252,7 +271,7 @@ impl Runner {
 
     async fn end_machine(&mut self) -> Result<()> {
         self.slot.set(|held| (held.guest, held.gateway) = (None, None));
-        self.spent = false;
+        (self.spent, self.unlinked) = (false, false);
         match self.machine.take() {
             Some(launched) => launched.end().await,
             None => Ok(()),

@@ -1,5 +1,6 @@
 //! A start: find a machine, plug in the disk and the network, and have the agent make it this sandbox.
 
+use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::FutureExt;
@@ -7,6 +8,7 @@ use slipway_blockstore::ErrorKind;
 use slipway_guest_agent::protocol::{Environment, Identity, Network, Ready, Start};
 use slipway_images::Progress;
 use slipway_net::Addresses;
+use slipway_vmm::Exit;
 
 use super::Runner;
 use crate::guest::{Guest, START_LIMIT};
@@ -54,6 +56,15 @@ impl Runner {
         let ended = self.guest().is_some_and(|guest| guest.machine.exited().now_or_never().is_some());
         let reset = std::mem::replace(&mut self.reset_at, record.reset_at) != record.reset_at;
         if self.spent || ended || reset {
+            // A shutdown that was cut short has not synced yet.
+            if let Some(guest) = self.guest().filter(|_| self.spent && !ended) {
+                drop(guest.machine.resume());
+                let frozen = guest.ask("freeze its file system", START_LIMIT, |agent| agent.freeze()).await;
+                let paused = guest.machine.pause().await;
+                if let Err(error) = frozen.and(paused.map_err(Error::from)) {
+                    tracing::warn!(sandbox = self.id, "restarting it as it is: {}", describe(&error));
+                }
+            }
             self.end_machine().await?;
         }
         let had_machine = self.machine.is_some();
@@ -158,7 +169,9 @@ impl Runner {
             }
         };
         let ready = match tokio::try_join!(biased; begin, plugged, claim) {
-            Err(error @ Error::Agent(_)) if memory.is_some() => return self.without_memory(describe(&error)),
+            Err(error @ (Error::Agent(_) | Error::Ended(Exit::Crashed(_)))) if memory.is_some() => {
+                return self.without_memory(describe(&error));
+            }
             outcome => outcome?.0,
         };
         watch.lap_with(&ready);
@@ -189,7 +202,11 @@ fn may_pass(error: &Error) -> bool {
         Error::Store(error) => {
             !matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Refused | ErrorKind::Invalid)
         }
-        Error::Memory(_) | Error::Machine(_) => false,
+        Error::Memory(error) => !matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound),
+        Error::Machine(error) => {
+            use slipway_vmm::Error::{Damaged, Processor, StateVersion};
+            !matches!(error, Damaged(_) | Processor(_) | StateVersion { .. })
+        }
         _ => true,
     }
 }

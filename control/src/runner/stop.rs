@@ -9,6 +9,7 @@ use slipway_guest_agent::client::Frozen;
 use slipway_vmm::Exit;
 
 use super::Runner;
+use crate::admission::PRESSURE;
 use crate::guest::Guest;
 use crate::memory_image::Capture;
 use crate::save::{Instant, Reason};
@@ -56,7 +57,8 @@ impl Runner {
                 .await
                 .map(drop);
         }
-        if let Some(guest) = self.guest()
+        // One that is stopped for filling the host's memory must not fill more between attempts.
+        if let Some(guest) = self.guest().filter(|_| stop.reason != PRESSURE)
             && guest.machine.resume().await.is_ok()
         {
             self.slot.set(|held| held.guest = Some(guest));
@@ -71,6 +73,7 @@ impl Runner {
 
     async fn save_last(&mut self, record: &Sandbox, stop: &Stop) -> Result<()> {
         let _still = self.slot.hold_still().await;
+        self.relink(record).await?;
         self.slot.set(|held| held.guest = None);
         let Some(volume) = self.open_disk(record).await? else {
             return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
@@ -116,8 +119,9 @@ impl Runner {
         drop(guest.machine.resume());
         // For the day when the memory cannot be loaded, and the disk has to stand alone.
         control.sync(&self.id, guest, Reason::Stop).await;
+        let _held = guest.hold().await;
         let capture = Capture::take(&guest.machine, self.slot.read(|held| held.base.clone())).await?;
-        let captured = capture.complete(record.size.memory_bytes()).await?;
+        let captured = control.complete(capture, record.size.memory_bytes()).await?;
         let stored = captured.store(&control.store, record.domain(), record.memory_root()).await?;
         let id = control.memories.add(&captured.image);
         let paused = |sandbox: &mut Sandbox| {
@@ -144,12 +148,13 @@ impl Runner {
             }
         }
         let hung = async {
-            let mut status = volume.status();
+            // A flush may be waiting for blocks to arrive.
+            let progress =
+                || (volume.status().borrow().unsaved_bytes, volume.hydration().borrow().present_bytes);
             loop {
-                let unsaved = status.borrow_and_update().unsaved_bytes;
+                let before = progress();
                 tokio::time::sleep(QUIET_LIMIT).await;
-                let now = status.borrow();
-                if now.unsaved_bytes == unsaved && now.stalled.is_none() {
+                if progress() == before && volume.status().borrow().stalled.is_none() {
                     return Error::Silent { task: "answer", seconds: QUIET_LIMIT.as_secs() };
                 }
             }

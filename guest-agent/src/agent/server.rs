@@ -122,6 +122,7 @@ impl Server {
             }
             Request::WaitServices => machine()?.wait_services(channel),
             Request::SshHostKey => channel.reply(&machine()?.ssh_host_key(commands)?),
+            Request::Hold => machine()?.hold(channel),
             Request::Sync => channel.reply(&machine()?.sync()?),
             Request::Freeze => machine()?.freeze(channel),
             Request::Shutdown { grace } => channel.reply(&machine()?.shutdown(commands, grace)?),

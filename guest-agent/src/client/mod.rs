@@ -120,7 +120,16 @@ impl Agent {
 
     /// Flushes the file system and holds all writes for as long as the result lives.
     pub async fn freeze(self) -> Result<Frozen, Error> {
-        let (mut reader, writer) = wire::open(self.0, &Request::Freeze).await?;
+        self.until_thawed(Request::Freeze).await
+    }
+
+    /// Keeps commands and services still until the result is thawed, or until a refresh.
+    pub async fn hold(self) -> Result<Frozen, Error> {
+        self.until_thawed(Request::Hold).await
+    }
+
+    async fn until_thawed(self, request: Request) -> Result<Frozen, Error> {
+        let (mut reader, writer) = wire::open(self.0, &request).await?;
         reader.message::<()>().await?;
         Ok(Frozen { reader, writer })
     }

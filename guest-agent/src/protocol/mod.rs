@@ -41,24 +41,45 @@ pub const STOP_GRACE: Duration = Duration::from_secs(5);
 pub enum Request {
     Ping,
     Warm,
-    Prepare { disk_bytes: u64, user: Option<String> },
+    Prepare {
+        disk_bytes: u64,
+        user: Option<String>,
+    },
     Start(Start),
     Refresh(Identity),
     SetEnvironment(Environment),
     WaitServices,
     SshHostKey,
     Sync,
+    /// Keeps commands and services still while memory is saved.
+    Hold,
     Freeze,
-    Shutdown { grace: Duration },
+    Shutdown {
+        grace: Duration,
+    },
     Processes,
-    Connect { port: u16, loopback_only: bool },
+    Connect {
+        port: u16,
+        loopback_only: bool,
+    },
     Exec(Command),
     Run(Command),
     Spawn(Command),
-    Status { id: u64 },
-    Attach { id: u64, from: Offsets, follow: bool },
-    Signal { id: u64, signal: i32 },
-    Stop { id: u64 },
+    Status {
+        id: u64,
+    },
+    Attach {
+        id: u64,
+        from: Offsets,
+        follow: bool,
+    },
+    Signal {
+        id: u64,
+        signal: i32,
+    },
+    Stop {
+        id: u64,
+    },
     Files(Access, FileRequest),
 }
 

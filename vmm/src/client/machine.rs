@@ -23,6 +23,8 @@ use super::{check_version, heard, socket};
 use crate::error::{During, Error, Result};
 use crate::protocol::{Event, Exit, JailLayer, Pages, Reply, Request, Shape, WorkingSet};
 
+const GREETING_LIMIT: std::time::Duration = std::time::Duration::from_secs(60);
+
 type Answer = oneshot::Sender<Result<Reply>>;
 
 struct Outgoing {
@@ -69,7 +71,14 @@ impl Machine {
         };
         let pid = pid.as_raw_pid().cast_unsigned();
         let mut channel = slipway_ipc::asynchronous(socket).during(&step)?;
-        check_version(&mut channel.1, pid).await?;
+        match tokio::time::timeout(GREETING_LIMIT, check_version(&mut channel.1, pid)).await {
+            Ok(greeted) => greeted?,
+            // It serves nobody, and would keep its disk from everybody.
+            Err(_) => {
+                Self::new(channel, pid, pidfd)?.kill().await;
+                return Err(Error::Gone);
+            }
+        }
         Self::new(channel, pid, pidfd)
     }
 

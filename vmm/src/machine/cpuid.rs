@@ -26,7 +26,16 @@ pub(super) fn offered(supported: &[Leaf]) -> Vec<Leaf> {
                 leaf.ebx &= !bits(&[2, 25]);
                 leaf.ecx &= !bits(&[7, 30]);
                 leaf.edx &= !bits(&[19, 20]);
+                // AMX, here and below. Its tile data needs a permission that we do not ask for, and without that
+                // Linux 5.17 to 6.3 still report its tile configuration, which a guest cannot enable alone.
+                leaf.edx &= !bits(&[22, 24, 25]);
             }
+            (7, 1) => {
+                leaf.eax &= !bits(&[21]);
+                leaf.edx &= !bits(&[8]);
+            }
+            (0xd, 0) => leaf.eax &= !bits(&[17, 18]),
+            (0xd, 17 | 18) | (0x1d | 0x1e, _) => set(leaf, [0; 4]),
             // The first kvmclock, and asynchronous page faults: one in flight would be lost by a save.
             (0x4000_0001, _) => leaf.eax &= !bits(&[0, 4, 10, 14]),
             // SVM, core performance counters.

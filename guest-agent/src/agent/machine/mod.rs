@@ -179,6 +179,10 @@ impl Machine {
         check_variables(&environment.variables)?;
         let mut state = lock(&self.state);
         self.kernel.apply(&identity)?;
+        if state.started_at.is_some() {
+            // A pause was called off.
+            halt::release();
+        }
         stopwatch.lap(Phase::Kernel);
         let mut results = self.mount(&mut state, disk_bytes, &mut stopwatch)?;
         results.extend(self.take_identity(&identity)?.0);
@@ -273,6 +277,7 @@ impl Machine {
             // It has the source's key in memory, so it is held until there is a new one to read.
             services::signal_ssh_server(libc::SIGSTOP);
         }
+        halt::release();
         Ok(is_copy)
     }
 
@@ -317,6 +322,18 @@ impl Machine {
         channel.reply(&())?;
         channel.receive()?;
         drop((freeze, halt));
+        channel.reply(&())
+    }
+
+    /// In a copy of this memory the stream is reset before the refresh arrives, and no process may run until then.
+    pub(super) fn hold(&self, channel: &mut Channel) -> Result {
+        let halt = halt::Halt::all();
+        channel.reply(&())?;
+        if channel.receive().is_err() {
+            halt.keep_for(Duration::from_secs(30));
+            return Ok(());
+        }
+        drop(halt);
         channel.reply(&())
     }
 
