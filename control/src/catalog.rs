@@ -63,6 +63,15 @@ fn listed(row: &AnyRow) -> Result<ListedPack, BoxError> {
     })
 }
 
+/// The store gives up its reserve for an error that it knows to be a full disk.
+fn spell_out_full(error: sqlx::Error) -> BoxError {
+    const SQLITE_FULL: &str = "13";
+    match error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == SQLITE_FULL) {
+        true => std::io::Error::from(rustix::io::Errno::NOSPC).into(),
+        false => error.into(),
+    }
+}
+
 fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
@@ -88,7 +97,7 @@ impl Catalog for SqlCatalog {
         // SQLite gives the row before it commits, so the commit is made, and checked, apart.
         let mut transaction = self.0.begin().await?;
         let row = sqlx::query(RAISE).bind(i64::try_from(above)?).fetch_one(&mut *transaction).await?;
-        transaction.commit().await?;
+        transaction.commit().await.map_err(spell_out_full)?;
         number(&row, "generation")
     }
 
@@ -148,7 +157,7 @@ impl Catalog for SqlCatalog {
                     .await?;
             }
         }
-        transaction.commit().await?;
+        transaction.commit().await.map_err(spell_out_full)?;
         Ok(pinned)
     }
 

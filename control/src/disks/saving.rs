@@ -31,7 +31,8 @@ impl Reason {
         let last = SaveOptions { compact: true, ..SaveOptions::LAST };
         match self {
             Self::Minute => ("minute", SaveOptions::ROUTINE),
-            Self::Taken => ("taken", SaveOptions::NOW),
+            // Hashing on every core kept the disk's own writes waiting for a CPU: 4 ms at p99, against 0.13.
+            Self::Taken => ("taken", SaveOptions { background: true, ..SaveOptions::NOW }),
             Self::Fork => ("fork", SaveOptions::NOW),
             Self::Stop => ("stop", last),
             Self::Salvage => ("salvage", last),

@@ -167,8 +167,11 @@ impl Control {
             self.headroom.make_room();
             let claim =
                 "UPDATE disks SET host = $2, epoch = epoch + 1 WHERE id = $1 AND host IS NULL RETURNING *";
+            // Outside a transaction SQLite gives the row before it commits, and the commit can still fail.
+            let mut transaction = self.database.begin().await?;
             let row =
-                sqlx::query(claim).bind(&disk.id).bind(&self.host).fetch_optional(&self.database).await?;
+                sqlx::query(claim).bind(&disk.id).bind(&self.host).fetch_optional(&mut *transaction).await?;
+            transaction.commit().await?;
             let lost = || {
                 Error::conflict("disk_in_use", format!("the disk {name:?} was just opened on another host"))
             };
