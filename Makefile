@@ -26,6 +26,12 @@ bench:
 	scripts/install-prerequisites test
 	cargo bench --workspace
 
+# The block store beside qemu-nbd and restic. CASES picks some of its parts.
+.PHONY: bench-store
+bench-store:
+	scripts/install-prerequisites bench-store
+	cargo bench --workspace --bench store -- $(CASES)
+
 # The seeded tests of hostile input, for longer, and from a new seed unless SEED gives one.
 SEED := $(shell date +%s)
 fuzz:

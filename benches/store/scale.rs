@@ -1,0 +1,98 @@
+//! What must not grow with the size of a disk or of the store.
+
+use std::io::Write;
+use std::time::Duration;
+
+use crate::figures::Target::{self, AtMost};
+use crate::figures::{compare, quantile, report, rounds, seconds};
+use crate::rig::{self, BLOCK, GIB, MIB, Rig, noise, scatter, settle};
+
+/// Imports `data` bytes, spread over a disk of `size`. Every block is unique, and compresses to almost nothing.
+fn fill(rig: &Rig, name: &str, size: usize, data: usize) {
+    let (connection, (body, mut pipe)) = (rig.json(&["connect"]), std::io::pipe().unwrap());
+    let url =
+        format!("{}/disks/{name}/image?sizeBytes={size}", connection["BOAT_API_BASE"].as_str().unwrap());
+    let client =
+        reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().timeout(None).build().unwrap();
+    let request = client.put(url).bearer_auth(connection["BOAT_API_KEY"].as_str().unwrap());
+    let (pieces, mut bytes) = (data / (4 * MIB), noise(name, 16).repeat(4 * MIB / 16));
+    let header = |offset: usize, len: usize| {
+        [&(offset as u64).to_be_bytes()[..], &(len as u32).to_be_bytes()].concat()
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            for offset in (0..pieces).map(|piece| size / pieces / BLOCK * BLOCK * piece) {
+                for at in (0..bytes.len()).step_by(BLOCK) {
+                    bytes[at..at + 8].copy_from_slice(&(offset + at).to_le_bytes());
+                }
+                pipe.write_all(&header(offset, bytes.len())).and_then(|()| pipe.write_all(&bytes)).unwrap();
+            }
+            pipe.write_all(&header(size, 0)).unwrap();
+        });
+        request.body(reqwest::blocking::Body::new(body)).send().unwrap().error_for_status().unwrap();
+    });
+}
+
+pub(crate) fn size() {
+    let rig = Rig::new();
+    // Or opening the large disk would hydrate 20 GiB onto the host's.
+    std::fs::create_dir(rig.path("home")).unwrap();
+    std::fs::write(rig.path("home/config.toml"), "cache_size = '4G'").unwrap();
+    let peak = || [rig::memory(rig.daemon(), "VmHWM")];
+    fill(&rig, "small", GIB, GIB);
+    fill(&rig, "other", GIB, GIB);
+    let at_first = peak();
+    fill(&rig, "large", 251 * GIB, 20 * GIB);
+    compare(
+        "The daemon's peak memory, importing up to 22 GiB",
+        &peak(),
+        ("up to 2 GiB", &at_first),
+        ("MiB", |mib| *mib),
+        Target::None,
+    );
+
+    let [large, small] = rounds(|who, round| {
+        settle();
+        let times = [0, 1, 2, 3, 4].map(|again| {
+            let (name, mut server) = (format!("fork-{who}-{round}-{again}"), None);
+            let fork = seconds(|| drop(rig.slipway(&["disk", "fork", ["large", "small"][who], &name])));
+            let open = seconds(|| drop(server.insert(rig.serve(&name)).client().read(0, BLOCK).unwrap()));
+            server.as_ref().unwrap().write(&scatter(&name, 1, GIB));
+            [fork, open, seconds(|| drop(rig.slipway(&["disk", "snapshot", &name])))]
+        });
+        [0, 1, 2].map(|step| quantile(times.map(|times| times[step] * 1000.0).into(), 0.5))
+    });
+    let steps =
+        ["Fork of a 251 GiB disk holding 20 GiB", "Open, to the first read", "Snapshot of one changed block"];
+    for (step, work) in steps.into_iter().enumerate() {
+        let [large, small] =
+            [&large, &small].map(|rounds| rounds.iter().map(|times| times[step]).collect::<Vec<_>>());
+        compare(work, &large, ("a 1 GiB disk", &small), ("ms", |ms| *ms), AtMost(1.5));
+    }
+}
+
+/// Each disk has been read all over and written to, and keeps a connection.
+pub(crate) fn memory() {
+    const DISKS: usize = 16;
+    let rig = Rig::new();
+    fill(&rig, "base", 50 * GIB, GIB);
+    let open = |number: usize| {
+        let name = format!("fork-{number}");
+        rig.slipway(&["disk", "fork", "base", &name]);
+        let (server, blocks) = (rig.serve(&name), scatter(&name, 1000, 49 * GIB));
+        let mut client = server.client();
+        blocks.iter().for_each(|(offset, _)| drop(client.read(*offset, 64 << 10).unwrap()));
+        server.write(&blocks);
+        (client, server)
+    };
+    let idle = || {
+        std::thread::sleep(Duration::from_secs(3));
+        rig::memory(rig.daemon(), "RssAnon")
+    };
+    let (_first, before) = (open(DISKS), idle());
+    let disks: Vec<_> = (0..DISKS).map(open).collect();
+    let (in_daemon, clients) =
+        (idle() - before, disks.iter().map(|(_, server)| rig::memory(server.process.id(), "RssAnon")));
+    let each = (in_daemon + clients.sum::<f64>()) / DISKS as f64;
+    report("Memory of an open idle disk, with its `disk serve`", &[each], "MiB", AtMost(16.0));
+}
