@@ -13,7 +13,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -28,6 +28,7 @@ use crate::{GATEWAY, MAX_FLOWS};
 
 const TIMER: u64 = uplink::TOKEN - 1;
 const TICK: Duration = Duration::from_millis(250);
+const ACK_DELAY: Duration = Duration::from_millis(2);
 const SOON: Duration = Duration::from_nanos(1);
 /// How many events, replies and turns one call of [`Stack::process`] takes on.
 const BATCH: usize = 64;
@@ -78,6 +79,8 @@ pub struct Stack {
     ready: BTreeSet<FlowId>,
     cursor: FlowId,
     timed: BTreeSet<FlowId>,
+    last_tick: Instant,
+    owing_acks: BTreeSet<FlowId>,
     shared: tcp::Shared,
     /// Finished frames for the guest: all but those of open connections.
     waiting: VecDeque<Vec<u8>>,
@@ -105,6 +108,8 @@ impl Stack {
             ready: BTreeSet::new(),
             cursor: 0,
             timed: BTreeSet::new(),
+            last_tick: Instant::now(),
+            owing_acks: BTreeSet::new(),
             shared: tcp::Shared::new(),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
@@ -190,10 +195,12 @@ impl Stack {
         self.poll();
         let progress = self.serve(queue);
         self.uplink.watch(self.epoll.as_fd());
-        if progress == Progress::Idle && !self.ready.is_empty() {
-            self.set_alarm(SOON);
-        } else if progress == Progress::Idle && !self.timed.is_empty() && self.alarm.is_none() {
-            self.set_alarm(TICK);
+        let needs = [(&self.ready, SOON), (&self.owing_acks, ACK_DELAY), (&self.timed, TICK)];
+        if let Some(&(_, after)) = needs.iter().find(|(connections, _)| !connections.is_empty())
+            && progress == Progress::Idle
+            && self.alarm.is_none_or(|set| after < set)
+        {
+            self.set_alarm(after);
         }
         progress
     }
@@ -227,9 +234,17 @@ impl Stack {
     }
 
     fn on_alarm(&mut self) {
-        if self.alarm.take() != Some(TICK) {
+        self.alarm = None;
+        for id in std::mem::take(&mut self.owing_acks) {
+            if let Some(connection) = self.connections.get_mut(&id) {
+                connection.hasten_ack();
+                self.ready.insert(id);
+            }
+        }
+        if self.last_tick.elapsed() < TICK {
             return;
         }
+        self.last_tick = Instant::now();
         for id in std::mem::take(&mut self.timed) {
             if self.connections.get_mut(&id).is_some_and(Connection::on_tick) {
                 self.ready.insert(id);
@@ -286,6 +301,11 @@ impl Stack {
                 self.timed.insert(id);
             } else {
                 self.timed.remove(&id);
+            }
+            if connection.owes_ack() {
+                self.owing_acks.insert(id);
+            } else {
+                self.owing_acks.remove(&id);
             }
             match turn {
                 Turn::Idle => drop(self.ready.remove(&id)),
@@ -367,6 +387,7 @@ impl Stack {
         self.ids.remove(&connection.ends);
         self.ready.remove(&id);
         self.timed.remove(&id);
+        self.owing_acks.remove(&id);
         self.uplink.push(Request::Close { id, abort });
         connection.release(&mut self.shared);
     }

@@ -29,6 +29,9 @@ const MAX_HELD: usize = 16 << 20;
 /// The segment size that large frames claim. Linux delays its acknowledgement of a lone segment by 40 ms,
 /// and the socket's window stays shut for as long, so a frame should count as several.
 const MAX_CLAIMED_MSS: u16 = 8192;
+/// An acknowledgement costs the guest an interrupt, so one covers this many bytes of a run of full frames.
+const ACK_EVERY: usize = 192 << 10;
+const FULL_FRAME: usize = 60_000;
 /// Frames in one turn, so that connections share the guest's buffers.
 const TURN: usize = 16;
 /// Ticks of the timer without progress after which the guest is taken to have forgotten the connection.
@@ -78,6 +81,8 @@ pub(super) struct Connection {
     write_failed: bool,
     peek_offset: bool,
     ack_due: bool,
+    /// Bytes whose acknowledgement is being put off.
+    ack_owed: usize,
     stalled_ticks: u32,
     mss: u16,
     guest_scale: Option<u8>,
@@ -115,6 +120,7 @@ impl Connection {
             write_failed: false,
             peek_offset: false,
             ack_due: false,
+            ack_owed: 0,
             stalled_ticks: 0,
             mss: guest_syn.mss.unwrap_or(536).clamp(64, MAX_CLAIMED_MSS),
             guest_scale: guest_syn.window_scale,
@@ -211,6 +217,8 @@ impl Connection {
         }
         if newly > 0 {
             self.acked += newly;
+            // Bytes that were about to be sent again have arrived, so the peek offset is behind.
+            self.rewind_due |= self.next < self.acked;
             self.next = self.next.max(self.acked);
             self.duplicate_acks = 0;
             // Without a peek offset, the end of the stream shows only once all before it is discarded.
@@ -225,7 +233,7 @@ impl Connection {
     fn on_data(&mut self, segment: &Segment, frame: &[VolatileSlice<'_>], shared: &mut Shared) {
         let seen = self.expected.wrapping_sub(segment.seq) as usize;
         // A segment from before `expected` is a repeat or a probe, and one from after it follows a loss.
-        self.ack_due |= seen != 0 || !segment.payload.is_empty() || segment.has(FIN);
+        self.ack_due |= seen != 0 || (1..FULL_FRAME).contains(&segment.payload.len()) || segment.has(FIN);
         if seen > segment.payload.len() || self.guest_finished {
             return;
         }
@@ -241,6 +249,8 @@ impl Connection {
                 Err(_) => (self.write_failed, self.readable) = (true, true),
             }
         }
+        self.ack_owed += fresh.len();
+        self.ack_due |= self.ack_owed >= ACK_EVERY || !rest.is_empty();
         let hold = rest.len().min(WINDOW - self.held.len()).min(MAX_HELD - shared.held);
         if hold > 0 {
             self.held.extend(&memory::to_vec(frame, rest.start..rest.start + hold));
@@ -250,6 +260,14 @@ impl Connection {
         self.guest_finished = segment.has(FIN) && rest.is_empty();
         let taken = (fresh.len() - rest.len()) as u32 + u32::from(self.guest_finished);
         self.expected = self.expected.wrapping_add(taken);
+    }
+
+    pub(super) fn owes_ack(&self) -> bool {
+        self.ack_owed > 0
+    }
+
+    pub(super) fn hasten_ack(&mut self) {
+        self.ack_due |= self.owes_ack();
     }
 
     /// Whether the guest owes us something that it could have lost.
@@ -305,7 +323,10 @@ impl Connection {
         shared: &mut Shared,
     ) -> io::Result<Turn> {
         self.flush(socket, shared);
-        self.discard(socket, shared)?;
+        // Each discard wakes the sender, so they wait until half of what was peeked is acknowledged.
+        if !self.peek_offset || self.rewind_due || self.acked - self.discarded >= self.highest - self.acked {
+            self.discard(socket, shared)?;
+        }
         if std::mem::take(&mut self.rewind_due) {
             self.peek_offset = self.peek_offset && memory::rewind_peek(socket);
             self.next = self.acked;
@@ -338,7 +359,7 @@ impl Connection {
     fn sent(&mut self, len: u64) {
         self.next += len;
         self.highest = self.highest.max(self.next);
-        (self.ack_due, self.probe_due) = (false, false);
+        (self.ack_due, self.ack_owed, self.probe_due) = (false, 0, false);
     }
 
     /// Passes held bytes on to the socket, and then the guest's FIN.
