@@ -52,3 +52,10 @@ bench-bucket:
 .PHONY: bench-recipes
 bench-recipes: build
 	scripts/bench-recipes
+
+# A guest's download and upload beside Firecracker with a tap, and a public URL beside a forwarded port.
+.PHONY: bench-network
+bench-network: build
+	scripts/install-prerequisites test
+	cargo build --release --workspace --example inside
+	scripts/bench-network
