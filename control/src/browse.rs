@@ -17,9 +17,10 @@ use crate::{Control, Error, Result, Snapshot};
 const MAX_LIST_BYTES: usize = 32 << 20;
 const CHUNK: usize = 256 << 10;
 
-/// A hostile file system can make one reading take a few hundred MiB, so only so many run at once. A download
-/// gives up its turn when its bytes begin to flow, since those go at the client's pace.
+/// A hostile file system can make one reading take a few hundred MiB, so only so many run at once.
 static TURNS: Semaphore = Semaphore::const_new(4);
+/// Each holds a blocking thread for as long as its client likes, and saves need those threads too.
+static DOWNLOADS: Semaphore = Semaphore::const_new(32);
 
 struct Disk {
     reader: Reader,
@@ -187,11 +188,19 @@ impl Control {
         snapshot: &Snapshot,
         inode: Inode,
         range: Range<u64>,
-    ) -> mpsc::Receiver<Result<Bytes>> {
+    ) -> Result<mpsc::Receiver<Result<Bytes>>> {
+        let turn = DOWNLOADS.try_acquire().map_err(|_| {
+            Error::refused(
+                crate::Refusal::Unavailable,
+                "too_many_downloads",
+                "too many downloads are under way: try again",
+            )
+        })?;
         let (disk, (sender, receiver)) =
             (self.disk(snapshot.root, CancellationToken::new()), mpsc::channel(4));
         let mut pipe = Pipe(sender.clone());
         let send = move || {
+            let _turn = turn;
             let files = FileSystem::open(disk)?;
             if inode.kind == Kind::Folder {
                 return files.archive(&inode, io::BufWriter::with_capacity(CHUNK, pipe));
@@ -207,6 +216,6 @@ impl Control {
         tokio::task::spawn_blocking(move || {
             send().map_err(|error| sender.blocking_send(Err(error.into())).is_ok())
         });
-        receiver
+        Ok(receiver)
     }
 }

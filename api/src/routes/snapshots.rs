@@ -207,7 +207,7 @@ async fn snapshot_file(
         }
     };
     about.extend(is_file.then(|| (header::CONTENT_LENGTH, (range.end - range.start).to_string())));
-    let mut bytes = control.pull(&snapshot, inode, range);
+    let mut bytes = control.pull(&snapshot, inode, range)?;
     let body =
         axum::body::Body::from_stream(futures::stream::poll_fn(move |context| bytes.poll_recv(context)));
     Ok((status, [(header::CONTENT_TYPE, "application/octet-stream")], AppendHeaders(about), body))
