@@ -135,7 +135,9 @@ impl Log<'_> {
                 COMMIT => {
                     copies.extend(written.drain(..));
                     // A revoke cancels the copies in its own transaction and in those before it.
-                    revoked.drain(..).for_each(|block| drop(copies.remove(&block)));
+                    for block in revoked.drain(..) {
+                        copies.remove(&block);
+                    }
                     (live, sequence) = (position, sequence.wrapping_add(1));
                 }
                 _ => break,
