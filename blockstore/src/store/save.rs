@@ -245,7 +245,9 @@ impl Frozen {
         let (shared, base) = (self.volume.shared(), self.volume.base());
         let workers = if options.background { Workers::Background } else { Workers::All };
         let mut writer = Writer::new(&shared.store, shared.domain, base, workers, room);
-        if merged.map.is_empty() {
+        // Earlier saves may have moved what a start reads, even if nothing has been written since the last.
+        let refresh = options.startup && room && shared.state.lock().startup_outdated;
+        if merged.map.is_empty() && !refresh {
             return Ok((writer.into_stored(base), false));
         }
         let (sender, mut batches) = mpsc::channel(2);
@@ -265,14 +267,14 @@ impl Frozen {
             writer.compact(MAX_SCRAPS).await?;
         }
         let mut root = writer.store_tree().await?;
-        let began_with = shared.state.lock().began_with.take_if(|_| root != base && room);
+        let began_with = shared.state.lock().began_with.take_if(|_| (root != base || refresh) && room);
         if let Some(earlier) = began_with {
             let earlier = shared.store.startup_reads(earlier).await;
             shared.state.lock().earlier_reads = earlier;
         }
         let reads = {
             let state = shared.state.lock();
-            let due = root != base && room && (options.startup || !state.reads_stored);
+            let due = (root != base || refresh) && room && (options.startup || !state.reads_stored);
             if due { [&state.earlier_reads[..], &state.reads].concat() } else { Vec::new() }
         };
         if !reads.is_empty() {
@@ -314,7 +316,7 @@ impl Saved {
             if shared.closed.is_cancelled() {
                 return Ok(());
             }
-            shared.base.send_if_modified(|base| std::mem::replace(base, root) != root);
+            let moved = shared.base.send_if_modified(|base| std::mem::replace(base, root) != root);
             if let Some(session) = shared.session() {
                 let leases = shared.early_leases(root).await;
                 let (grants, files) = grants(&leases);
@@ -328,6 +330,8 @@ impl Saved {
                 // Once no layer is left, their numbers start again.
                 (state.saved, state.changed) = if none_left { (0, 0) } else { (through, state.changed) };
                 state.reads_stored |= stored_reads;
+                state.startup_outdated =
+                    state.reads_stored && !stored_reads && (moved || state.startup_outdated);
             });
             shared.store.refill_reserve();
             removed

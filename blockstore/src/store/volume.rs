@@ -70,6 +70,8 @@ pub(super) struct State {
     /// What the last start read, and whether the base's start-up set is made from that.
     pub(super) reads: Vec<(u64, u32)>,
     pub(super) reads_stored: bool,
+    /// The base has changed since that set was made.
+    pub(super) startup_outdated: bool,
     /// A root whose recorded start came before `reads`, until that has been loaded into `earlier_reads`.
     pub(super) began_with: Option<Root>,
     pub(super) earlier_reads: Vec<(u64, u32)>,

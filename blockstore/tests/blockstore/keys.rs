@@ -35,6 +35,7 @@ async fn a_remote_bucket_and_its_key_are_enough_and_the_bucket_alone_shows_nothi
     let restore = || Store::restore(config.clone(), fresh());
     assert!(matches!(restore().await, Err(Error::MissingKey(_))));
     assert!(!config.key_file.exists(), "a lost key must not be replaced");
+    std::fs::create_dir_all(config.key_file.parent().unwrap()).unwrap();
     std::fs::write(&config.key_file, "ab".repeat(32)).unwrap();
     assert!(matches!(restore().await, Err(Error::WrongKey(_))));
     std::fs::write(&config.key_file, hex::encode(key)).unwrap();

@@ -78,10 +78,17 @@ async fn a_cold_start_fetches_what_the_last_one_read_in_a_few_requests() {
             guest.write(at, &model[at..at + BLOCK]).await;
             let figures;
             (root, figures) = home
-                .save_with(&volume, if save == 19 { SaveOptions::LAST } else { SaveOptions::ROUTINE })
+                .save_with(
+                    &volume,
+                    if (save, start) == (19, 0) { SaveOptions::LAST } else { SaveOptions::ROUTINE },
+                )
                 .await;
             assert!(save == 0 && start == 0 || figures.stored_bytes < read / 2, "{figures:?}");
         }
+        // A stop that has nothing new to save brings the set up to date, if it is not.
+        let (last, _) = home.save_with(&volume, SaveOptions::LAST).await;
+        assert_eq!(last == root, start == 0);
+        root = last;
         drop(guest);
         home.store.discard("disk").await.unwrap();
         home.collect(&[root]).await;
