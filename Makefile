@@ -22,9 +22,15 @@ lint:
 	target/tools/python/bin/ruff format --check tests/sdk
 	shellcheck .ci/run images/recipes/*.sh $$(grep -rlE '^#!.*sh$$' scripts)
 
-bench:
+# Starts, commands and stops. SLIPWAY_BENCH_FIRECRACKER names a Firecracker binary to compare with.
+bench: build
+	target/release/slipway bench --output target/bench
+
+# The block store's hot paths.
+.PHONY: bench-library
+bench-library:
 	scripts/install-prerequisites test
-	cargo bench --workspace
+	cargo bench --package slipway-blockstore
 
 # The block store beside qemu-nbd and restic. CASES picks some of its parts.
 .PHONY: bench-store

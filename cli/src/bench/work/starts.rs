@@ -1,0 +1,186 @@
+//! The groups that time starts.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use serde_json::json;
+use slipway_api::wire::Goal;
+
+use super::{SANDBOXES, Work, end, greet, peer_failed};
+use crate::Result;
+use crate::bench::Shape;
+use crate::bench::firecracker::Boot;
+use crate::bench::ours::Ours;
+use crate::bench::report::Row;
+use crate::client::Call;
+
+const BURST: usize = 20;
+
+impl Work {
+    pub(super) async fn create(&self) -> Result<()> {
+        self.warm_up(&self.minimal).await?;
+        for () in self.rounds(false) {
+            self.make(Row::CreateNoSpares, false, SANDBOXES, &self.minimal).await?;
+            self.peer_restore().await?;
+            self.make(Row::Create, true, SANDBOXES, &self.minimal).await?;
+            if let Some(peer) = &self.peer {
+                self.ours.spares(true).await?;
+                // Like a spare, it has run its shell once before it is needed.
+                let waiting = greet(peer.restore().await?).await?;
+                end(self.time(Row::PeerPool, greet(waiting)).await).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn named(&self) -> Result<()> {
+        let save = json!({"sandboxId": self.stopped().await?, "name": self.ours.run, "wait": true});
+        self.ours.client.post(&["saved-snapshots"]).json(&save).call().await?;
+        let from = json!({"from": self.ours.run});
+        // Its template is made after a few uses, once starts have paused.
+        for _ in 0..30 {
+            let id = self.greet(self.ours.make(SANDBOXES, &from).await?).await?;
+            let warm = self.ours.last_start(&id).await?.is_some_and(|start| start.warm);
+            self.ours.delete(&id).await?;
+            if warm {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        for () in self.rounds(false) {
+            self.make(Row::NamedNoSpares, false, SANDBOXES, &from).await?;
+            self.peer_restore().await?;
+            self.make(Row::Named, true, SANDBOXES, &from).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn resume(&self) -> Result<()> {
+        let id = self.stopped().await?;
+        for () in self.rounds(false) {
+            for (spares, resume, fork) in
+                [(true, Row::Resume, Row::Fork), (false, Row::ResumeNoSpares, Row::ForkNoSpares)]
+            {
+                self.start(resume, spares, self.resumed(&id)).await?;
+                self.ours.put_away(&id, "stop").await?;
+                self.make(fork, spares, &["sandboxes", &id, "fork"], &json!({})).await?;
+            }
+            if let Some(peer) = &self.peer
+                && let Some(vm) = self
+                    .time(Row::PeerBoot, async {
+                        greet(peer.boot(self.plan.shape, "Sync", false).await?).await
+                    })
+                    .await
+            {
+                vm.end_cleanly().await.map_err(peer_failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn cold(&self) -> Result<()> {
+        let id = self.stopped().await?;
+        for () in self.rounds(true) {
+            self.ours.client.post(&["store", "evict"]).call().await?;
+            self.start(Row::ResumeCold, true, self.resumed(&id)).await?;
+            self.ours.client.wait(&id, Goal::Hydrated).await?;
+            self.ours.put_away(&id, "stop").await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn burst(&self) -> Result<()> {
+        self.warm_up(&self.minimal).await?;
+        let one = async |_| self.greet(self.ours.make(SANDBOXES, &self.minimal).await?).await;
+        for () in self.rounds(true) {
+            for (row, spares) in [(Row::Burst, true), (Row::BurstNoSpares, false)] {
+                self.ours.spares(spares).await?;
+                self.time(row, try_join_all((0..BURST).map(one))).await;
+                self.ours.clear_up().await?;
+            }
+            // It ends only when the spares that it used up are back.
+            self.time(Row::Series, async { in_turn(one).await.and(self.ours.spares(true).await) }).await;
+            self.ours.clear_up().await?;
+            if let Some(peer) = &self.peer {
+                let one = async |_| greet(peer.restore().await?).await;
+                end(self.time(Row::PeerBurst, try_join_all((0..BURST).map(one))).await.unwrap_or_default())
+                    .await?;
+                end(self.time(Row::PeerSeries, in_turn(one)).await.unwrap_or_default()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn size(&self) -> Result<()> {
+        let default = json!({"image": "minimal"});
+        self.warm_up(&default).await?;
+        self.warm_up(&self.minimal).await?;
+        for () in self.rounds(false) {
+            for (spares, large, small) in [
+                (true, Row::CreateDefault, Row::Create),
+                (false, Row::CreateDefaultNoSpares, Row::CreateNoSpares),
+            ] {
+                self.make(large, spares, SANDBOXES, &default).await?;
+                self.make(small, spares, SANDBOXES, &self.minimal).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn environment(&self) -> Result<()> {
+        let (mut bare, mut full) = (self.minimal.clone(), self.minimal.clone());
+        bare["noEnv"] = true.into();
+        full["environment"] = self.ours.environment(100, 20).await?.into();
+        self.warm_up(&full).await?;
+        for () in self.rounds(false) {
+            self.make(Row::CreateSecrets, true, SANDBOXES, &full).await?;
+            self.make(Row::CreateBare, true, SANDBOXES, &bare).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn base(&self) -> Result<()> {
+        let shape = Shape { memory_mib: self.plan.shape.memory_mib.max(1024), ..self.plan.shape };
+        let base = Ours::request("base", shape);
+        let services =
+            async || self.ours.client.wait(&self.ours.make(SANDBOXES, &base).await?, Goal::Services).await;
+        self.warm_up(&base).await?;
+        self.warm_up(&self.minimal).await?;
+        services().await?;
+        let mut disk = None;
+        if let Some(peer) = &self.peer {
+            disk = Some(peer.firecracker.disk("base.ext4", true).await.map_err(peer_failed)?);
+        }
+        for () in self.rounds(true) {
+            self.ours.clear_up().await?;
+            self.make(Row::CreateBase, true, SANDBOXES, &base).await?;
+            self.make(Row::Create, true, SANDBOXES, &self.minimal).await?;
+            self.ours.spares(true).await?;
+            self.time(Row::Services, services()).await;
+            self.ours.clear_up().await?;
+            if let (Some(peer), Some(disk)) = (&self.peer, &disk) {
+                let boot = async {
+                    let vm = peer
+                        .firecracker
+                        .boot(Boot { disk, shape, engine: "Sync", init: true }, false)
+                        .await?;
+                    vm.run(":services").await.map(|_| vm)
+                };
+                if let Some(vm) =
+                    self.time(Row::PeerServices, async { boot.await.map_err(peer_failed) }).await
+                {
+                    vm.end_cleanly().await.map_err(peer_failed)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn in_turn<T>(one: impl AsyncFn(usize) -> Result<T>) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    for number in 0..BURST {
+        all.push(one(number).await?);
+    }
+    Ok(all)
+}
