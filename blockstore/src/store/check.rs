@@ -112,6 +112,7 @@ impl Store {
         }
         walk.lacking.sort_unstable();
         walk.lacking.dedup();
+        *self.0.index.damaged.lock() = walk.lacking.iter().copied().collect();
         for pack in walk.lacking {
             let unlisted = (!walk.good.contains_key(&pack)).then_some(Error::UnknownPack(pack));
             checked.problems.extend(missing.remove(&pack).or(unlisted).map(|error| error.report()));

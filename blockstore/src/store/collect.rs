@@ -52,9 +52,15 @@ impl Store {
         let listed: HashMap<_, _> =
             self.list_packs(None).await?.into_iter().map(|pack| (pack.info.id, pack)).collect();
         self.refuse_unknown(&objects, &listed).await?;
-        let marks = self.mark_roots(roots.await.map_err(Error::Catalog)?).await?;
+        let marks = self.mark_roots(roots.await.map_err(Error::Catalog)?, thorough).await?;
         // The caller may have been slow, and a new owner does not share this catalog.
         self.verify_owner().await?;
+        // First, or a collection that is cut short could leave a stray with nothing to say what it is.
+        for object in objects {
+            if listed.get(&object.id).is_some_and(|pack| pack.info.generation != object.generation) {
+                self.delete_stray(object).await?;
+            }
+        }
 
         let (dead, partly): (Vec<_>, Vec<_>) =
             listed.values().copied().partition(|pack| !marks.0.contains_key(&pack.info.id));
@@ -71,11 +77,6 @@ impl Store {
             };
             *count += 1;
             collected.freed_bytes += freed;
-        }
-        for object in objects {
-            if listed.get(&object.id).is_some_and(|pack| pack.info.generation != object.generation) {
-                self.delete_stray(object).await?;
-            }
         }
         self.delete_drafts(listed).await?;
         self.sweep().await?;
@@ -105,7 +106,7 @@ impl Store {
         Ok(())
     }
 
-    async fn mark_roots(&self, roots: Vec<Root>) -> Result<Marks> {
+    async fn mark_roots(&self, roots: Vec<Root>, thorough: bool) -> Result<Marks> {
         let (mut marks, mut seen) = (Marks::default(), HashSet::new());
         self.mark(roots.iter().filter_map(|root| root.top).collect(), &mut seen, &mut marks).await?;
         // A volume reads its old base for a moment after the new one is recorded. Nothing lasting depends on
@@ -114,8 +115,12 @@ impl Store {
         for top in bases.iter().filter_map(|base| base.top) {
             let _marked = self.mark(vec![top], &mut seen, &mut marks).await;
         }
-        for pack in roots.iter().chain(&bases).flat_map(|root| root.startup).flatten() {
-            marks.insert(Blocks::new(pack, 0..PACK_BLOCKS));
+        let sets: HashSet<_> = roots.iter().chain(&bases).flat_map(|root| root.startup).flatten().collect();
+        for set in sets {
+            // A fork inherits its source's start-up set, which may hold copies of what has since been erased.
+            if !(thorough && self.copies_dead_blocks(set, &marks).await) {
+                marks.insert(Blocks::new(set, 0..PACK_BLOCKS));
+            }
         }
         Ok(marks)
     }

@@ -197,6 +197,11 @@ impl Store {
         }
         let there: HashMap<_, _> = bucket.list("packs").await?.into_iter().collect();
         let packs: Vec<_> = self.list_packs(None).await?.into_iter().filter(|pack| !pack.condemned).collect();
+        // An earlier attempt may have copied packs that have been collected since.
+        let wanted: std::collections::HashSet<_> = packs.iter().map(|pack| object_name(&pack.info)).collect();
+        for name in there.keys().filter(|name| !wanted.contains(*name)) {
+            bucket.delete(name).await?;
+        }
         let (mut done, total) = (0, packs.iter().map(|pack| pack.info.bytes).sum());
         let copies = packs.into_iter().map(|pack| {
             let (info, there, keys, bucket) = (pack.info, &there, &keys, &bucket);

@@ -69,6 +69,10 @@ fn without(marks: &Marks, others: &Marks) -> Marks {
 }
 
 impl Store {
+    pub(super) async fn copies_dead_blocks(&self, set: PackId, live: &Marks) -> bool {
+        self.startup_head(set).await.is_ok_and(|head| count(&without(&head.marks, live)) > 0)
+    }
+
     /// Loads a root's start-up sets unless the disk is mostly cached, and says whether it had to.
     pub(super) async fn load_startup(&self, root: Root) -> bool {
         let Some(top) = root.top.filter(|_| root.startup != [None; 2]) else { return false };

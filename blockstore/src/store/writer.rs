@@ -227,6 +227,7 @@ impl Writer {
         self.usable.extend(new.iter().map(|&pack| (pack, BlockSet::default())));
         for info in self.packs.ticket.pin(&self.store, &[], &new).await? {
             let live = match info.domain {
+                _ if self.store.0.index.damaged.lock().contains(&info.id) => continue,
                 domain if domain != self.domain && domain != Domain::PUBLIC => continue,
                 domain if domain == Domain::PUBLIC || info.generation == 0 => {
                     std::iter::once(0..info.blocks).collect()
