@@ -146,8 +146,9 @@ impl Control {
             self.launch().await.inspect_err(|error| tracing::warn!("{}", describe(error))).ok()?;
         let restore = async {
             let (state, memory) = self.templates.open(key)?;
-            launched.base = memory.try_clone().ok().map(|memory| Base { memory: memory.into(), root: None });
             let pages = self.templates.working_set(key);
+            let base = |memory: File| Base { memory: memory.into(), root: None, pages: pages.clone() };
+            launched.base = memory.try_clone().ok().map(base);
             let restored = launched.machine.restore(state, memory);
             drop(pages.map(|pages| launched.machine.prefault(pages)));
             Result::<()>::Ok(restored.await?)

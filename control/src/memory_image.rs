@@ -13,7 +13,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 use rustix::fs::{MemfdFlags, SealFlags};
 use slipway_blockstore::{BLOCK_SIZE, Domain, Root, Store, Stored};
-use slipway_vmm::Machine;
+use slipway_vmm::{Machine, WorkingSet};
 
 use crate::units::MIB;
 use crate::{Error, Result};
@@ -29,11 +29,14 @@ const CHUNK: u64 = 4 * MIB;
 pub(crate) struct Base {
     pub(crate) memory: Arc<File>,
     pub(crate) root: Option<Root>,
+    /// What a first command uses, as learned for the template that this memory descends from.
+    pub(crate) pages: Option<WorkingSet>,
 }
 
 pub(crate) struct MemoryImage {
     state: Vec<u8>,
     pub(crate) memory: Arc<File>,
+    pub(crate) pages: Option<WorkingSet>,
 }
 
 /// A machine's state and what it changed. Taking it is all that the machine has to stand still for.
@@ -139,15 +142,16 @@ impl Capture {
                 }
             }
         }
+        let pages = self.base.as_ref().and_then(|(base, _)| base.pages.clone());
         let changes = self.base.and_then(|(base, changed)| Some((base.root?, changed)));
-        Ok(Captured { image: Arc::new(MemoryImage { state, memory: seal(self.memory)? }), changes })
+        Ok(Captured { image: Arc::new(MemoryImage { state, memory: seal(self.memory)?, pages }), changes })
     }
 }
 
 impl Captured {
     /// `kept` is a root that is known to be safe from collection. Changes are laid only over that one.
     pub(crate) async fn store(&self, store: &Store, domain: Domain, kept: Option<Root>) -> Result<Stored> {
-        let MemoryImage { state, memory } = &*self.image;
+        let MemoryImage { state, memory, .. } = &*self.image;
         let (base, ranges) = match self.changes.clone().filter(|(root, _)| Some(*root) == kept) {
             Some(changes) => changes,
             None => {
@@ -199,7 +203,7 @@ impl MemoryImage {
             file.write_all_at(&bytes, range.start - RAM_START).map_err(Error::Memory)
         });
         futures::stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(16).try_collect::<()>().await?;
-        Ok(Self { state, memory: seal(memory).map_err(Error::Memory)? })
+        Ok(Self { state, memory: seal(memory).map_err(Error::Memory)?, pages: None })
     }
 
     /// The state and the memory, for a restore.

@@ -179,8 +179,11 @@ impl Control {
         };
         let mut launched = self.launch().await?;
         let (state, memory) = image.files()?;
-        launched.machine.restore(state, memory).await?;
-        launched.base = Some(Base { memory: image.memory.clone(), root: saved.root });
+        let restored = launched.machine.restore(state, memory);
+        drop(image.pages.clone().map(|pages| launched.machine.prefault(pages)));
+        restored.await?;
+        launched.base =
+            Some(Base { memory: image.memory.clone(), root: saved.root, pages: image.pages.clone() });
         launched.image = Some(image);
         Ok(launched)
     }

@@ -79,7 +79,9 @@ where
         let steps = updates.downgrade();
         let work = work(Progress::new(move |Step { doing, percent, .. }| {
             // A client that reads slowly misses some.
-            let _ = steps.upgrade().map(|steps| steps.try_send(Update::Progress { message: doing, percent }));
+            if let Some(steps) = steps.upgrade() {
+                let _ = steps.try_send(Update::Progress { message: doing, percent });
+            }
         }));
         async move {
             let last = match work.await {

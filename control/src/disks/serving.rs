@@ -287,6 +287,7 @@ impl Control {
         } else {
             let (disk, _turn) = self.hold_disk(&id).await?;
             self.catch_up(&disk).await?;
+            self.acknowledge(&format!("the disk {name:?} was saved")).await?;
         }
         self.find_disk(caller, &id).await
     }

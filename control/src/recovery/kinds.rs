@@ -38,7 +38,7 @@ pub(super) type Row = Map<String, Value>;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     pub(super) row: Row,
-    children: std::collections::BTreeMap<String, Vec<Row>>,
+    pub(super) children: std::collections::BTreeMap<String, Vec<Row>>,
 }
 
 impl Kind {

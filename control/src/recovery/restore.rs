@@ -177,7 +177,7 @@ impl Restored {
         }
         // What was just read need not be written back, but for the sandboxes that this has stopped.
         transaction.execute("DELETE FROM outbox").await?;
-        for id in self.were_running.keys() {
+        for id in self.were_running.keys().filter(|id| crate::ids::is_sandbox(id)) {
             sqlx::query("INSERT INTO outbox VALUES ('sandboxes', $1, 0)")
                 .bind(id)
                 .execute(&mut *transaction)
@@ -198,13 +198,23 @@ impl Restored {
         kind: &Kind,
         mut record: Record,
     ) -> Result<()> {
+        // As for a stopped sandbox, the time for which a snapshot is kept starts again.
+        for snapshot in record.children.get_mut("snapshots").into_iter().flatten() {
+            if let Some(at) = snapshot.get_mut("superseded_at").filter(|at| !at.is_null()) {
+                *at = database::now().as_millisecond().into();
+            }
+        }
+        let text = |column: &str| record.row.get(column).and_then(Value::as_str);
+        let served = text("id").filter(|_| kind.table == "disks" && text("host").is_some()).map(|id| {
+            (id.to_owned(), record.row.get("saved_at").and_then(Value::as_i64).map(database::timestamp))
+        });
         // No host holds anything any more.
         if let Some(host) = record.row.get_mut("host") {
             *host = Value::Null;
         }
         let running = if kind.table == "sandboxes" { stop(&mut record.row)? } else { None };
         kind.insert(database, &record).await?;
-        self.were_running.extend(running);
+        self.were_running.extend(running.or(served));
         *self.recovered.entry(kind.table).or_default() += 1;
         Ok(())
     }
@@ -225,6 +235,8 @@ fn stop(row: &mut Row) -> Result<Option<(String, Option<Timestamp>)>> {
         sandbox.stopped(&id, (!whole).then(|| "what was written after the last save is lost".into()));
     }
     sandbox.released();
+    // How long the old home kept things is not known, so nothing may expire for having waited to be restored.
+    sandbox.stopped_at = Some(database::now());
     row.insert("state".into(), sandbox.state.name().into());
     row.insert("stopped_at".into(), sandbox.stopped_at.map(|at| at.as_millisecond()).into());
     row.insert("record".into(), serde_json::to_string(&sandbox)?.into());
