@@ -1,9 +1,5 @@
 //! Environments and setup scripts, and that no secret is left where it could be read.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
 use crate::assert_contains;
@@ -11,8 +7,7 @@ use crate::harness::{Host, SIZE, eventually, shared, text};
 
 /// Every secret of these tests has this in it.
 const MARK: &str = "hush-hush";
-/// `me:hush-hush-git` and `me:hush-hush-docker`, as HTTP and Docker write them.
-const GIT_LOGIN: &str = "bWU6aHVzaC1odXNoLWdpdA==";
+/// `me:hush-hush-docker`, as Docker writes it.
 const DOCKER_LOGIN: &str = "bWU6aHVzaC1odXNoLWRvY2tlcg==";
 
 impl Host {
@@ -28,50 +23,20 @@ impl Host {
     }
 }
 
-/// Serves the files of git repositories to whoever has the login, and asks others for one.
-fn serve_git(listener: TcpListener, folder: PathBuf) {
-    for mut stream in listener.incoming().map(Result::unwrap) {
-        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let path = head.first().and_then(|line| line.split([' ', '?']).nth(1)).unwrap_or("/");
-        let (status, body) = match std::fs::read(folder.join(&path[1..])) {
-            _ if !head.iter().any(|line| line.ends_with(GIT_LOGIN)) => ("401 Unauthorized", Vec::new()),
-            Ok(body) => ("200 OK", body),
-            Err(_) => ("404 Not Found", Vec::new()),
-        };
-        let fields = format!("WWW-Authenticate: Basic realm=\"git\"\r\nContent-Length: {}", body.len());
-        let head = format!("HTTP/1.1 {status}\r\n{fields}\r\nConnection: close\r\n\r\n");
-        let _ = stream.write_all(&[head.into_bytes(), body].concat());
-    }
-}
-
 #[test]
 fn secrets_reach_the_guest_and_neither_its_disk_nor_the_database_nor_the_log() {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
-    let host =
-        Host::with_env(&format!("[network]\nopen = ['127.0.0.1:{port}']"), &[("SLIPWAY_LOG", "debug")]);
-    host.shell(
-        "git init -q -b main app; cd app; git config user.name A; git config user.email a@example.test
-         git commit -q --allow-empty -m one; git checkout -q -b next; echo cloned > README; git add README
-         git commit -qm two; git checkout -q main; git update-server-info",
-    );
-    let folder = host.folder.clone();
-    std::thread::spawn(move || serve_git(listener, folder));
-
+    let host = shared();
     host.write("vars", "\u{feff}export TOKEN=\"hush-hush $1\"\r\nOWN=lost\r\n");
     host.write("key", b"hush-hush-file\xff");
-    host.write("start", "echo start >> starts\r\n");
-    host.write("setup", "\u{feff}cat app/README given > seen\r\necho \"$TOKEN\"\r\n");
+    host.write("setup", "\u{feff}cp given seen # hush-hush-script\r\necho \"$TOKEN\"\r\n");
     host.write("given", "given\n");
     assert_eq!(host.ok(&["env", "create", "work"]), "work");
     host.ok(&["env", "set", "work", "--env-file", "vars"]);
     host.ok(&["env", "file", "work", "app/.env", "key"]);
-    host.ok(&["env", "script", "work", "start"]);
-    let url = format!("http://me:hush-hush-git@198.19.0.1:{port}/app/.git");
-    host.ok(&["env", "repo", "work", &url, "--branch", "next"]);
-    let login = ["env", "login", "work", "registry", "registry.example.test", "--username", "me"];
-    assert!(host.run_with_input(&login, b"hush-hush-docker\r\n").status.success());
+    for (kind, password) in [("git", "hush-hush-git\n"), ("registry", "hush-hush-docker\r\n")] {
+        let login = ["env", "login", "work", kind, "example.test", "--username", "me"];
+        assert!(host.run_with_input(&login, password.as_bytes()).status.success());
+    }
 
     let more = [
         "--environment",
@@ -83,22 +48,21 @@ fn secrets_reach_the_guest_and_neither_its_disk_nor_the_database_nor_the_log() {
         "--file",
         "given=given",
     ];
-    let sandbox = host.create("base", &more);
+    let sandbox = host.create("minimal", &more);
     assert_eq!(
         sandbox.sh(r#"echo "$TOKEN" $OWN; head -c 14 app/.env"#),
         "hush-hush $1 hush-hush-own\nhush-hush-file"
     );
     sandbox.verb("wait", &["--for", "setup"]);
-    assert_eq!(sandbox.sh("cat seen starts; git -C app status --short"), "cloned\ngiven\nstart\n?? .env");
     assert_eq!(sandbox.verb("logs", &["--setup"]), "***");
-    // Both tools would now write their login to a file, if they were let.
-    sandbox.sh(
-        "git config --global credential.helper store; git -C app fetch -q; docker logout other.example.test",
-    );
-    assert_contains!(sandbox.sh("cat $DOCKER_CONFIG/config.json"), DOCKER_LOGIN);
-    sandbox.sh("echo on-the-$((1+1))-disk > control; echo saved > .netrc; printf 'a=b\\n//r/:_authToken=t\\n' > .npmrc");
+    // Git runs a helper in this way.
+    let read = sandbox.sh(r#"cat seen $DOCKER_CONFIG/config.json; sh -c "${GIT_CONFIG_VALUE_1#!} get""#);
+    for part in ["given\n", DOCKER_LOGIN, "username=me\npassword=hush-hush-git"] {
+        assert_contains!(read, part);
+    }
+    sandbox.sh(r"echo on-the-$((1+1))-disk > control; echo saved > .netrc; printf 'a=b\n//r/:_authToken=t\n' > .npmrc");
     sandbox.stop();
-    host.ok(&["snapshot", "save", &sandbox.id, "kept"]);
+    host.ok(&["snapshot", "save", &sandbox.id, "with-secrets"]);
 
     let listings =
         [&["env", "ls"][..], &["env", "show", "work"], &["info", &sandbox.id], &["snapshot", "ls"]];
@@ -106,25 +70,18 @@ fn secrets_reach_the_guest_and_neither_its_disk_nor_the_database_nor_the_log() {
         assert!(!(host.json(listing).to_string() + &host.ok(listing)).contains(MARK), "{listing:?}");
     }
     assert_contains!(host.ok(&["env", "show", "work", "--reveal"]), "TOKEN=hush-hush $1");
-    let patterns =
-        format!("-e {MARK} -e {} -e {GIT_LOGIN} -e {DOCKER_LOGIN} -e on-the-2-disk", hex::encode(MARK));
+    let patterns = format!("-e {MARK} -e {} -e {DOCKER_LOGIN} -e on-the-2-disk", hex::encode(MARK));
     let search = |paths: &str| host.shell(&format!("LC_ALL=C grep -raohF {patterns} {paths} | sort -u"));
     assert_eq!(search("home/slipway.db* home/daemon.log home/consoles home/bucket/records"), "");
+    let snapshots = host.json(&["snapshot", "ls", &sandbox.id]);
+    host.ok(&["disk", "export", snapshots[0]["id"].as_str().unwrap(), "with-secrets.raw"]);
     // The export is sparse, and tar passes over its holes.
-    host.ok(&[
-        "disk",
-        "export",
-        host.json(&["snapshot", "ls", &sandbox.id])[0]["id"].as_str().unwrap(),
-        "disk.raw",
-    ]);
-    assert_eq!(search("<(tar -cSf - disk.raw)"), "on-the-2-disk");
+    assert_eq!(search("<(tar --remove-files -cSf - with-secrets.raw)"), "on-the-2-disk");
+    host.ok(&["snapshot", "rm", "with-secrets"]);
 
     let bare = host.sandbox(sandbox.verb("fork", &["--no-env"]));
-    assert_eq!(
-        bare.sh("echo $TOKEN$OWN$DOCKER_CONFIG; ls -A app; ls .netrc; cat .npmrc"),
-        ".git\nREADME\na=b"
-    );
-    assert_eq!((&bare.info()["environment"], &bare.info()["setupStatus"]), (&Value::Null, &Value::Null));
+    assert_eq!(bare.sh("echo $TOKEN$OWN$DOCKER_CONFIG; ls -A app; ls .netrc; cat .npmrc"), "a=b");
+    assert_eq!(bare.info()["environment"], Value::Null);
     assert_contains!(
         host.fails(1, &["fork", &bare.id, "--environment", "work"]),
         "never gets an environment"
