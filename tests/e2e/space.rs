@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::process::{Child, Stdio};
 
 use serde_json::json;
+use slipway_rig::{Fault, TestBucket};
 
 use crate::assert_contains;
+use crate::bucket::storage_on;
 use crate::disks::{BLOCK, MIB, Served};
 use crate::harness::{BINARY, Host, eventually, files_under, noise, text};
 
@@ -76,6 +78,44 @@ fn collection_and_compaction_run_by_themselves_beside_a_served_disk() {
     eventually("the scraps are folded and collected", || host.stat("packs") <= 17);
     host.ok(&["store", "evict"]);
     assert!(served.client().read(7, MIB - 7).unwrap() == image[7..]);
+}
+
+#[test]
+fn a_collection_that_is_held_spares_what_a_snapshot_reuses_meanwhile() {
+    // First when it has read the roots and not yet chosen its packs, then when it has and is about to delete.
+    for condemned in [false, true] {
+        let (bucket, data) = (TestBucket::new(), noise("x", 2 * MIB));
+        let host = storage_on(&bucket, "");
+        host.import_disk("a", &data);
+        host.ok(&["disk", "create", "b", "2M"]);
+        let served = Served::start(&host, "b");
+        host.ok(&["disk", "rm", "a"]);
+
+        let (mut listed, mut held) = (false, false);
+        bucket.proxy.inject(move |request| {
+            listed |= request.target.contains("prefix=") && request.target.contains("packs");
+            let now = listed
+                && if condemned { request.method == "DELETE" } else { request.target.contains("owner") };
+            (now && !std::mem::replace(&mut held, true)).then_some(Fault::Held)
+        });
+        let collector = host.command(&["store", "gc", "--json"]).stdout(Stdio::piped()).spawn().unwrap();
+        eventually("it is held", || bucket.proxy.seen().iter().any(|exchange| exchange.fault.is_some()));
+        served.client().write(0, &data).unwrap();
+        let saved = host.json(&["disk", "snapshot", "b"])["storedBytes"].as_u64().unwrap();
+        assert_eq!(saved > MIB as u64, condemned, "only a pack that is not condemned may be reused");
+        served.stop();
+        bucket.proxy.mend();
+        let collected = collector.wait_with_output().unwrap();
+        assert_contains!(
+            text(&collected.stdout),
+            if condemned { "\"deletedPacks\": 1" } else { "\"skippedPacks\": 1" }
+        );
+
+        host.ok(&["store", "gc"]);
+        host.ok(&["store", "evict"]);
+        assert!(host.disk_bytes("b") == data);
+        host.ok(&["store", "check"]);
+    }
 }
 
 fn packs(host: &Host) -> Vec<PathBuf> {
