@@ -76,6 +76,8 @@ pub(crate) fn memory() {
     const DISKS: usize = 16;
     let rig = Rig::new();
     fill(&rig, "base", 50 * GIB, GIB);
+    // What the import left in the allocator would hide what the disks take.
+    rig.slipway(&["daemon", "stop"]);
     let open = |number: usize| {
         let name = format!("fork-{number}");
         rig.slipway(&["disk", "fork", "base", &name]);
@@ -85,14 +87,9 @@ pub(crate) fn memory() {
         server.write(&blocks);
         (client, server)
     };
-    let idle = || {
-        std::thread::sleep(Duration::from_secs(3));
-        rig::memory(rig.daemon(), "RssAnon")
-    };
-    let (_first, before) = (open(DISKS), idle());
     let disks: Vec<_> = (0..DISKS).map(open).collect();
-    let (in_daemon, clients) =
-        (idle() - before, disks.iter().map(|(_, server)| rig::memory(server.process.id(), "RssAnon")));
-    let each = (in_daemon + clients.sum::<f64>()) / DISKS as f64;
-    report("Memory of an open idle disk, with its `disk serve`", &[each], "MiB", AtMost(16.0));
+    std::thread::sleep(Duration::from_secs(3));
+    let processes = disks.iter().map(|(_, server)| server.process.id()).chain([rig.daemon()]);
+    let each = processes.map(|pid| rig::memory(pid, "RssAnon")).sum::<f64>() / DISKS as f64;
+    report("Memory of an open idle disk, with its share of the daemon", &[each], "MiB", AtMost(16.0));
 }
