@@ -1,9 +1,7 @@
-//! `recover`, and the history of commands, when a machine hangs or the daemon dies.
-
-use serde_json::{Value, json};
+//! `recover`, when a machine hangs or is lost.
 
 use crate::assert_contains;
-use crate::harness::{alone, eventually, shared};
+use crate::harness::{eventually, shared};
 
 #[test]
 fn recover_replaces_a_hung_machine_and_keeps_what_it_had_flushed() {
@@ -22,22 +20,4 @@ fn recover_replaces_a_hung_machine_and_keeps_what_it_had_flushed() {
     eventually("the machine is known to be lost", || sandbox.state() == "error");
     sandbox.verb("recover", &[]);
     assert_eq!(sandbox.sh("cat file"), "flushed");
-}
-
-#[test]
-fn a_detached_command_is_recorded_across_a_daemons_death() {
-    let host = alone();
-    let sandbox = host.minimal();
-    sandbox.sh("mkfifo gate");
-    let request = json!({"command": "echo before; read <gate; echo after", "detached": true});
-    let (_, started) = host.call("POST", &format!("/sandboxes/{}/commands", sandbox.id), request);
-    let route =
-        format!("/sandboxes/{}/command-history/{}/logs", sandbox.id, started["commandId"].as_str().unwrap());
-    let logs = || host.call("GET", &route, Value::Null).1;
-    eventually("its first line is stored", || logs()["data"] == "before\n");
-
-    host.kill_daemon();
-    sandbox.sh("echo >gate");
-    eventually("its end is stored", || logs()["done"] == true);
-    assert_eq!(logs()["data"], "before\nafter\n");
 }

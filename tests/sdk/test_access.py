@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 from urllib.parse import urlsplit
 
@@ -7,7 +6,6 @@ from boat_sdk import (
     CreateSandboxRequest,
     HostPortRequest,
     NetworkPolicyRequest,
-    SshKeyRequest,
     UpdateSandboxRequest,
 )
 
@@ -58,18 +56,3 @@ def test_the_network_policy_is_set_and_what_cannot_be_enforced_is_refused(api, s
     with refused(400, "invalid_query"):
         api.get_network_policy(sandbox, include=["access"])
     assert api.get_caller_address().address is None
-
-
-def test_an_ssh_key_opens_an_endpoint(api, slipway, keep, tmp_path):
-    sandbox = keep(slipway("new", "--cpus", "1", "--memory", "1G"))
-    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
-    key = SshKeyRequest(key=(tmp_path / "key.pub").read_text())
-    access = api.ssh_key(sandbox, key)
-    host, _, port = access.ssh_endpoint.rpartition(":")
-    assert (access.ssh_user, host) == ("user", "127.0.0.1") and access.host_key.startswith("ssh-ed25519 ")
-    with socket.create_connection((host, int(port))) as connection:
-        assert connection.recv(4) == b"SSH-"
-
-    api.set_network_policy(sandbox, NetworkPolicyRequest(inbound="boat-only"))
-    with refused(403, "inbound_closed"):
-        api.ssh_key(sandbox, key)

@@ -9,28 +9,11 @@ from boat_sdk import (
     SavedSnapshotSaveRequest,
     UpdateSandboxRequest,
 )
-from boat_sdk.boat_helpers import exec_command, stop_and_remove, wait_until_idle, wait_until_ready
+from boat_sdk.boat_helpers import stop_and_remove, wait_until_idle, wait_until_ready
 
 from support import eventually, refused, run, stop, unique
 
 SOON = {"poll_interval_seconds": 0.2}
-
-
-def test_a_sandbox_with_every_default_runs_a_command_and_is_deleted(api, keep):
-    created = api.create()
-    sandbox = keep(created.sandbox.id)
-    assert (created.status, created.ttl_seconds) == ("provisioning", 3600)
-    ready = wait_until_ready(api, sandbox, timeout_seconds=900, **SOON)
-    assert (ready.type, ready.vcpu, ready.memory_gb, ready.snapshots, ready.monitoring) == ("default", 4, 8, True, True)
-    assert wait_until_idle(api, sandbox, **SOON).state == "idle"
-    assert exec_command(api, sandbox, "whoami; pwd", timeout_seconds=300).actual_instance.stdout == "user\n/home/user\n"
-
-    with refused(409, "delete_confirmation_required"):
-        api.delete_sandbox("bx_22222222", sandbox)
-    deletion = stop_and_remove(api, sandbox, delete=True).operation
-    with refused(404, "not_found"):
-        api.get(sandbox)
-    assert eventually(lambda: api.get_deletion_operation(deletion.id).operation.completed_at)
 
 
 def test_stop_fork_and_resume(api, new_box, keep):

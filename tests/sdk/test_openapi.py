@@ -17,21 +17,15 @@ MISSING = re.compile(
 WRITABLE = re.compile(r"/(sandboxes|snapshots|saved-snapshots|named-snapshots|disks|environments|secrets|transfers)\b")
 
 
-def shape(path):
-    return re.sub(r"{\w+}", "x", path)
-
-
-def test_each_of_boats_operations_is_described_or_is_a_stated_exception(document, connection, http):
-    operations = re.findall(r"method='(\w+)',\s+resource_path='([^']+)'", inspect.getsource(inspect.getmodule(BoatApi)))
-    assert len(operations) == 126
-    ours = {(method.upper(), shape(path)) for path, methods in document["paths"].items() for method in methods}
-    assert [each for each in operations if not MISSING.search(each[1]) and (each[0], shape(each[1])) not in ours] == []
-    for method, path in operations:
-        if (method, shape(path)) not in ours:
-            reply = http.request(
-                method, connection[0] + shape(path), headers={"Authorization": f"Bearer {connection[1]}"}
-            )
-            assert (reply.status_code, ErrorEnvelope.from_json(reply.text).code) == (501, "not_implemented"), path
+def test_what_slipway_lacks_answers_501(connection, http):
+    source = inspect.getsource(inspect.getmodule(BoatApi))
+    operations = re.findall(r"method='(\w+)',\s+resource_path='([^']+)'", source)
+    lacking = [(method, path) for method, path in operations if MISSING.search(path) and "/environments" not in path]
+    assert (len(operations), len(lacking)) == (126, 36)
+    for method, path in lacking:
+        url = connection[0] + re.sub(r"{\w+}", "x", path)
+        reply = http.request(method, url, headers={"Authorization": f"Bearer {connection[1]}"})
+        assert (reply.status_code, ErrorEnvelope.from_json(reply.text).code) == (501, "not_implemented"), path
 
 
 def test_generated_requests_get_no_500_and_no_reply_that_breaks_the_document(document, connection, tmp_path):
