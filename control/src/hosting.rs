@@ -88,7 +88,7 @@ pub struct HostRequest {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct HostedPort {
     pub request: HostRequest,
-    token: String,
+    pub(crate) token: String,
 }
 
 impl HostedPort {

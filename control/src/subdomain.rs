@@ -44,6 +44,10 @@ impl Change {
         if !free {
             return Err(Error::conflict("subdomain_taken", format!("the subdomain {name} is taken")));
         }
+        // Whoever takes the old name next would be sent the tokens in links to it.
+        if self.subdomain.as_ref().is_some_and(|old| *old != name && id_in(old).is_none()) {
+            self.hosted.values_mut().for_each(|port| port.token = crate::ids::hex::<24>(""));
+        }
         self.subdomain = Some(name);
         Ok(())
     }

@@ -62,7 +62,7 @@ impl Host {
             tempfile::Builder::new().prefix("e2e-").tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
         let home = folder.join("home");
         std::fs::create_dir(&home).unwrap();
-        std::fs::write(home.join("config.toml"), settings).unwrap();
+        std::fs::write(home.join("config.toml"), fenced(settings)).unwrap();
         let mut env: Vec<_> = env.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         env.insert(0, ("SLIPWAY_HOME".into(), home.to_str().unwrap().into()));
         // Its input closes however the tests end, even if they are killed.
@@ -76,7 +76,7 @@ impl Host {
 
     /// Replaces `config.toml`, for the next daemon.
     pub(crate) fn configure(&self, settings: &str) {
-        std::fs::write(self.home.join("config.toml"), settings).unwrap();
+        std::fs::write(self.home.join("config.toml"), fenced(settings)).unwrap();
     }
 
     pub(crate) fn command(&self, args: &[&str]) -> Command {
@@ -225,6 +225,19 @@ impl Drop for Host {
     fn drop(&mut self) {
         drop(self.cleaner.stdin.take());
         self.cleaner.wait().unwrap();
+    }
+}
+
+/// Keeps guests from every address but loopback's, and from this machine's name servers.
+fn fenced(settings: &str) -> String {
+    const FENCE: &str = "[network]\ndns = ['127.0.0.1:9']\nclosed = ['0.0.0.0/2', '64.0.0.0/3', '96.0.0.0/4', \
+                         '112.0.0.0/5', '120.0.0.0/6', '124.0.0.0/7', '126.0.0.0/8', '128.0.0.0/1']";
+    if settings.contains("dns =") {
+        settings.into()
+    } else if settings.contains("[network]") {
+        settings.replacen("[network]", FENCE, 1)
+    } else {
+        format!("{settings}\n{FENCE}\n")
     }
 }
 

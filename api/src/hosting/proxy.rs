@@ -99,21 +99,30 @@ impl Visit {
         let given = given.into_iter().find(|token| hosted.accepts(token));
         let remembered = take_cookie_tokens(request.headers_mut()).iter().any(|token| hosted.accepts(token));
         // To a browser all sandboxes are one site, so it would send the cookie for any of their pages.
-        let own_page = request.headers().get(header::ORIGIN).is_none_or(|origin| {
-            let host = origin.to_str().ok().and_then(|origin| origin.strip_prefix("https://"));
+        let headers = request.headers();
+        let is_own = |name: header::HeaderName| {
+            let host = text(headers, name).and_then(|url| url.strip_prefix("https://")?.split('/').next());
             host.and_then(|host| hosting.parse_host(host)).is_some_and(|(other, _)| other == subdomain)
-        });
+        };
+        // Scripts, images and frames are asked for with no `Origin`.
+        let own_page = if headers.contains_key(header::ORIGIN) {
+            is_own(header::ORIGIN)
+        } else {
+            text(headers, "sec-fetch-site") != Some("same-site")
+                || text(headers, "sec-fetch-dest") == Some("document")
+                || is_own(header::REFERER)
+        };
         if !(hosted.request.public || given.is_some() || remembered && own_page) {
             return Err(PRIVATE);
         }
-        let opens_page =
-            request.method() == Method::GET && text(request.headers(), "sec-fetch-dest") == Some("document");
+        let opens_page = request.method() == Method::GET
+            && matches!(text(headers, "sec-fetch-dest"), Some("document" | "iframe" | "frame"));
         let mut response = if given.is_some() && opens_page {
             // Takes the token out of the address bar, where the page's scripts and links would find it.
             let location = format!("https://{host}{}", request.uri());
             (StatusCode::FOUND, [(header::LOCATION, location)]).into_response()
         } else {
-            self.forward(host, &sandbox, &hosted, request).await?
+            self.forward(&sandbox, &hosted, request).await?
         };
         if let Some(Ok(cookie)) =
             given.map(|token| format!("{COOKIE}={token}; {COOKIE_ATTRIBUTES}").try_into())
@@ -125,14 +134,13 @@ impl Visit {
 
     async fn forward(
         &self,
-        host: String,
         sandbox: &str,
         hosted: &HostedPort,
         mut request: Request<Incoming>,
     ) -> Result<Response, Refusal> {
         let (visitor, version) = (hyper::upgrade::on(&mut request), request.version());
         self.describe(request.headers_mut());
-        let mut response = self.send(host, sandbox, hosted, request).await?;
+        let mut response = self.send(sandbox, hosted, request).await?;
         *response.version_mut() = version;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let guest = hyper::upgrade::on(&mut response);
@@ -166,13 +174,14 @@ impl Visit {
 
     async fn send(
         &self,
-        host: String,
         sandbox: &str,
         hosted: &HostedPort,
         mut request: Request<Incoming>,
     ) -> Result<hyper::Response<Incoming>, Refusal> {
+        // Not by its name, which may pass to another sandbox while the visitor stays connected.
+        let target = format!("{sandbox} {} {}", hosted.request.port, hosted.request.localhost);
         let mut upstream = self.upstream.lock().await;
-        if let Some((_, sender)) = upstream.as_mut().filter(|(served, _)| *served == host)
+        if let Some((_, sender)) = upstream.as_mut().filter(|(served, _)| *served == target)
             && sender.ready().await.is_ok()
         {
             match sender.try_send_request(request).await {
@@ -186,6 +195,6 @@ impl Visit {
         let (sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(|_| SILENT)?;
         tokio::spawn(connection.with_upgrades());
-        upstream.insert((host, sender)).1.send_request(request).await.map_err(|_| SILENT)
+        upstream.insert((target, sender)).1.send_request(request).await.map_err(|_| SILENT)
     }
 }

@@ -40,7 +40,7 @@ impl Session<'_> {
         };
         // No signal cuts this short, or there would be a sandbox whose id nobody has.
         let id = self.client.post(&["sandboxes"]).json(&request).read::<OneSandbox>().await?.sandbox.id;
-        let (client, world) = (&self.client, &mut self.world);
+        let (client, recipe, world) = (&self.client, &self.recipe, &mut self.world);
         let work = async {
             let mut save = async |name: &str, labels: &Pairs| {
                 let (sandbox_id, name, labels) = (id.clone(), name.to_owned(), Some(labels.clone()));
@@ -58,6 +58,13 @@ impl Session<'_> {
                     run(client, &id, name, entry, command).await?;
                     save(step, &marks).await?;
                 }
+            }
+            // A build can take hours, in which somebody else may have used the name.
+            if named::all(client).await?.iter().any(|known| known.name == name && !recipe.owns(&known.labels))
+            {
+                return Err(Error::Daemon(format!(
+                    "there is now a snapshot {name} that this file did not make: remove it, or use another name"
+                )));
             }
             save(name, &labels).await
         };

@@ -157,26 +157,32 @@ impl Runner {
                 (Guest { machine }, found.source, found.warm, plugged)
             }
         };
-        let start = self.control.start_for(&record).await?;
+        let mut start = self.control.start_for(&record).await?;
+        // Its own files go in only once the former owner's are gone, or the scrub would take the wrong ones.
+        let mut after_scrub = None;
+        if record.scrub {
+            after_scrub = Some(start.clone());
+            start.environment.secret_files.clear();
+            start.files.clear();
+        }
         let claim = async {
             let launched = self.machine.as_mut().expect("it was found or kept above");
             launched.claim(&self.incarnation, &self.control.console_of(&self.id))
         };
-        let begin = async {
-            match memory {
-                None => guest.ask("start", START_LIMIT, |agent| agent.start(start)).await,
-                Some(_) => carry_on(&guest, start).await,
-            }
+        let begin = async |start: Start| match memory {
+            None => guest.ask("start", START_LIMIT, |agent| agent.start(start)).await,
+            Some(_) => carry_on(&guest, start).await,
         };
-        let ready = match tokio::try_join!(biased; begin, plugged, claim) {
+        let mut ready = match tokio::try_join!(biased; begin(start), plugged, claim) {
             Err(error @ (Error::Agent(_) | Error::Ended(Exit::Crashed(_)))) if memory.is_some() => {
                 return self.without_memory(describe(&error));
             }
             outcome => outcome?.0,
         };
         watch.lap_with(&ready);
-        if record.scrub {
+        if let Some(start) = after_scrub {
             guest.scrub().await?;
+            ready = begin(start).await?;
         }
         let distrust = self.control.trust_authorities(&guest).await;
         let warnings = distrust

@@ -36,6 +36,9 @@ fn a_private_url_wants_its_token_and_never_shows_it_to_the_guest() {
     let (status, seen) = visit(bare, &["-b", "jar", "-b", "mine=1", "-H", &format!("Origin: {bare}")]);
     assert!(status == 200 && seen.contains("cookie: mine=1") && !seen.contains(token), "{seen}");
     assert_eq!(visit(bare, &["-b", "jar", "-H", "Origin: https://bx-22222222-80.sandboxes.test"]).0, 401);
+    let embedded = ["-b", "jar", "-H", "Sec-Fetch-Site: same-site", "-H", "Sec-Fetch-Dest: script"];
+    assert_eq!(visit(bare, &embedded).0, 401);
+    assert_eq!(visit(&url, &["-H", "Sec-Fetch-Dest: iframe"]).0, 302);
     let (status, head) = visit(&url, &["-i", "-H", "Sec-Fetch-Dest: document"]);
     assert!(status == 302 && head.contains(&format!("location: {bare}/\r")), "{head}");
 
