@@ -71,6 +71,8 @@ impl Serve {
         prepare_process(self.detached)?;
         let mut config = Config::from_environment()?;
         if let Some(outer) = self.visitors.filter(|_| emulated::is_inside()) {
+            // The daemon whose outer half was killed may still hold the ports.
+            let _turn = local::lock(&config.home, "inside.lock")?;
             let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
             let visitors = Visitors::inside(&mut config, outer).await?;
             return here(config, listener, visitors, None, reporter).await;
