@@ -118,8 +118,13 @@ impl Store {
         let sets: HashSet<_> = roots.iter().chain(&bases).flat_map(|root| root.startup).flatten().collect();
         for set in sets {
             // A fork inherits its source's start-up set, which may hold copies of what has since been erased.
-            if !(thorough && self.copies_dead_blocks(set, &marks).await) {
-                marks.insert(Blocks::new(set, 0..PACK_BLOCKS));
+            let kept = match thorough {
+                true => self.live_copies(set, &marks).await.ok(),
+                false => None,
+            };
+            match kept {
+                Some(kept) => drop(marks.0.insert(set, kept)),
+                None => marks.insert(Blocks::new(set, 0..PACK_BLOCKS)),
             }
         }
         Ok(marks)

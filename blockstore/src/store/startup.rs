@@ -69,8 +69,15 @@ fn without(marks: &Marks, others: &Marks) -> Marks {
 }
 
 impl Store {
-    pub(super) async fn copies_dead_blocks(&self, set: PackId, live: &Marks) -> bool {
-        self.startup_head(set).await.is_ok_and(|head| count(&without(&head.marks, live)) > 0)
+    /// The blocks of a set that collection keeps: its list, and its copies of blocks that are `live`.
+    pub(super) async fn live_copies(&self, set: PackId, live: &Marks) -> Result<BlockSet> {
+        let Head { marks, copies, .. } = self.startup_head(set).await?;
+        let is_live =
+            |pack: PackId, at: u32| live.0.get(&pack).is_some_and(|live| live.contains_all(at..at + 1));
+        let originals =
+            marks.0.iter().flat_map(|(&pack, blocks)| blocks.runs().flatten().map(move |at| (pack, at)));
+        let kept = (copies as u32..).zip(originals).filter(|&(_, (pack, at))| is_live(pack, at));
+        Ok(kept.map(|(copy, _)| copy..copy + 1).chain(std::iter::once(0..copies as u32)).collect())
     }
 
     /// Loads a root's start-up sets unless the disk is mostly cached, and says whether it had to.
@@ -108,14 +115,15 @@ impl Store {
             let frames = frames.collect::<Result<Vec<_>, _>>()?;
             let listed = frames.len().min((MAX_LIST_BLOCKS / FRAME_BLOCKS) as usize);
             let Head { marks, copies: start, .. } = parse(&frames[..listed].concat())?;
-            let whole = layout.live.count() == layout.blocks && start as u32 + count(&marks) == layout.blocks;
+            let whole =
+                layout.live.contains_all(0..start as u32) && start as u32 + count(&marks) == layout.blocks;
             format::ensure(whole, "it does not hold the blocks that it lists")
-                .map(|()| (marks, start, frames))
+                .map(|()| (marks, start, frames, Arc::new(layout.live.clone())))
         };
-        let (marks, start, frames) = Workers::All.compute(unpack).await.map_err(malformed(info))?;
+        let (marks, start, frames, live) = Workers::All.compute(unpack).await.map_err(malformed(info))?;
         let (frames, mut next) = (Arc::new(frames), start);
         let writes = marks.0.into_iter().map(|(pack, blocks)| {
-            let (frames, start, cache) = (frames.clone(), next, self.0.cache.clone());
+            let (frames, live, start, cache) = (frames.clone(), live.clone(), next, self.0.cache.clone());
             next += blocks.count() as usize;
             async move {
                 // The disk may have no more use for a pack, and it may be gone.
@@ -124,11 +132,17 @@ impl Store {
                     let block = |at: usize| {
                         &frames[at / FRAME_BLOCKS as usize][at % FRAME_BLOCKS as usize * BLOCK..][..BLOCK]
                     };
-                    let mut copies = (start..).map(block);
-                    let runs = blocks
-                        .runs()
-                        .map(|run| (run.start, copies.by_ref().take(run.len()).collect::<Vec<_>>().concat()));
-                    let runs: Vec<_> = runs.collect();
+                    let (mut runs, mut first_copy) = (Vec::new(), start as u32);
+                    for run in blocks.runs() {
+                        let copies = first_copy..first_copy + run.len() as u32;
+                        // Collection has taken out the copies of blocks that nothing needs.
+                        for kept in live.stretches(copies.clone(), true) {
+                            let bytes =
+                                kept.clone().map(|at| block(at as usize)).collect::<Vec<_>>().concat();
+                            runs.push((run.start + (kept.start - first_copy), bytes));
+                        }
+                        first_copy = copies.end;
+                    }
                     cache.write(&entry, runs.iter().map(|(first, bytes)| (*first, &bytes[..])))
                 };
                 super::blocking(write).await
@@ -145,7 +159,7 @@ impl Store {
 
     async fn startup_head(&self, set: PackId) -> Result<Head> {
         let fetched = self.fetch(set, 0..MAX_LIST_BLOCKS).await?;
-        let head = fetched.get(0..fetched.pack.layout.blocks.min(MAX_LIST_BLOCKS))?;
+        let head = fetched.get(0..fetched.live().next().map_or(1, |run| run.end))?;
         parse(head).map_err(malformed(fetched.pack.info))
     }
 }
