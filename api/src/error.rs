@@ -86,6 +86,8 @@ fn status_of(refusal: Refusal) -> StatusCode {
     match refusal {
         Refusal::Invalid => StatusCode::BAD_REQUEST,
         Refusal::Unauthorized => StatusCode::UNAUTHORIZED,
+        Refusal::Unpaid => StatusCode::PAYMENT_REQUIRED,
+        Refusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
         Refusal::Forbidden => StatusCode::FORBIDDEN,
         Refusal::NotFound => StatusCode::NOT_FOUND,
         Refusal::Conflict => StatusCode::CONFLICT,

@@ -3,6 +3,7 @@
 //! `wire` holds what is sent, for the CLI as well. Each module of `routes` serves one subject, and the
 //! OpenAPI document is generated from them.
 
+mod access;
 mod error;
 mod extract;
 pub mod hosting;

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::error::{ApiError, REQUEST_ID};
-use crate::{BASE_PATH, routes};
+use crate::{BASE_PATH, access, routes};
 
 /// For replies that are on their way when the daemon ends.
 const LAST_REPLIES: Duration = Duration::from_millis(500);
@@ -61,11 +61,13 @@ pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<(
 
 /// Names the request, checks its token, and runs it in a task of its own, so that a client that hangs up
 /// never leaves a change half made.
-async fn admit(State(control): State<Arc<Control>>, mut request: Request, next: Next) -> Response {
+async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next) -> Response {
     let id = ids::hex::<12>("req_");
     let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
+    let request_id = id.clone();
     let answer = async move {
         let began = Instant::now();
+        access::check_uri(request.uri())?;
         if request.uri().path().strip_prefix(BASE_PATH).is_some_and(|path| routes::TOKENLESS.contains(&path))
         {
             return Ok(next.run(request).await);
@@ -83,9 +85,8 @@ async fn admit(State(control): State<Arc<Control>>, mut request: Request, next: 
                 )
             })?;
         let caller = control.authenticate(token.trim()).await?;
-        request.extensions_mut().insert(caller);
         let changes = !request.method().is_safe();
-        let response = next.run(request).await;
+        let response = access::guard(&control, caller, &request_id, request, next).await;
         if changes {
             control.record_soon();
         }

@@ -74,6 +74,9 @@ impl Client {
     pub(crate) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("it is an HTTP address").extend(path);
+        if let Some(org) = variable("SLIPWAY_ORG") {
+            url.query_pairs_mut().append_pair("org", &org);
+        }
         self.http.request(method, url).bearer_auth(&self.token)
     }
 

@@ -126,6 +126,9 @@ struct Fresh {
     /// Write a small file before it is ready
     #[arg(long, value_name = "GUEST-PATH=FILE", value_parser = pair)]
     file: Vec<(String, String)>,
+    /// In an organization: keep it to yourself
+    #[arg(long)]
+    private: bool,
     #[command(flatten)]
     launch: Launch,
 }
@@ -135,6 +138,7 @@ impl Fresh {
         Ok(StartRequest {
             name: self.name.clone(),
             unique_name: Some(self.name.is_some()),
+            visibility: self.private.then_some(slipway_api::wire::teams::Visibility::Private),
             labels: Some(self.label.iter().cloned().collect()),
             setup_script: self.setup_script.as_deref().map(read_text).transpose()?,
             files: Some(self.file.iter().map(given_file).collect::<Result<_>>()?),

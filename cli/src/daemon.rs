@@ -1,7 +1,7 @@
-//! `daemon`, `connect` and `token`.
+//! `daemon` and `connect`.
 
 use serde::Serialize;
-use slipway_api::wire::{DaemonStatus, KeyCreated, KeyRequest};
+use slipway_api::wire::DaemonStatus;
 use slipway_control::units::format_size;
 use slipway_emulated_host::EmulatedHost;
 
@@ -112,25 +112,5 @@ impl Connect {
                 |(name, value): (&&str, &&str)| format!("export {name}='{}'", value.replace('\'', r"'\''"));
             variables.iter().map(line).collect::<Vec<_>>().join("\n")
         })
-    }
-}
-
-#[derive(clap::Subcommand)]
-pub(crate) enum Token {
-    /// Make a token and print it. It cannot be shown again
-    Create {
-        /// What it is for
-        #[arg(long)]
-        name: Option<String>,
-        #[command(flatten)]
-        format: Format,
-    },
-}
-
-impl Token {
-    pub(crate) async fn run(self) -> Result<()> {
-        let Self::Create { name, format } = self;
-        let call = Client::connect().await?.post(&["api-keys", "scoped"]).json(&KeyRequest { name });
-        format.print(&call.read::<KeyCreated>().await?, |created| created.secret.clone())
     }
 }

@@ -58,7 +58,7 @@ impl Error {
             Some("not_found") if self.to_string().starts_with("there is no sandbox") => {
                 ": see `slipway ls --all`"
             }
-            Some("unauthorized") => ": check SLIPWAY_TOKEN",
+            Some("unauthorized" | "api_key_expired") => ": check SLIPWAY_TOKEN",
             _ => "",
         };
         output::notice(&format!("{}{hint}", describe(self)));

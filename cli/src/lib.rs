@@ -25,6 +25,7 @@ mod show;
 mod snapshot;
 mod ssh;
 mod store;
+mod teams;
 mod terminal;
 mod visitors;
 
@@ -112,9 +113,8 @@ enum Verb {
     Daemon(daemon::Daemon),
     /// Print shell lines that point Boat's clients at this daemon
     Connect(daemon::Connect),
-    /// Manage API tokens
-    #[command(subcommand)]
-    Token(daemon::Token),
+    #[command(flatten)]
+    Teams(teams::Teams),
     /// Check that this machine can run sandboxes
     Doctor(doctor::Doctor),
     /// Time starts, commands and stops, beside Firecracker if there is one
@@ -158,7 +158,7 @@ impl Verb {
             Self::Serve(verb) => verb.run().await?,
             Self::Daemon(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,
-            Self::Token(verb) => verb.run().await?,
+            Self::Teams(verb) => verb.run().await?,
             Self::Bench(verb) => verb.run().await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

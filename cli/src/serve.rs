@@ -150,16 +150,36 @@ pub(crate) async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 async fn listen(config: &Config, asked: Option<SocketAddr>, reporter: &Reporter) -> Result<TcpListener> {
+    if let Some(tls) = slipway_api::hosting::api_acceptor(config)? {
+        let missing = || Error::Daemon("[api] has a certificate, so set listen to where it is served".into());
+        let public = bind(asked.ok_or_else(missing)?).await?;
+        let local = bind_kept_port(config, "port", reporter).await?;
+        reporter.tell(News::Notice(format!("serving the API with TLS on {}", address_of(&public)?)));
+        tokio::spawn(end_tls(public, tls, address_of(&local)?));
+        return Ok(local);
+    }
     if let Some(address) = asked {
         if !address.ip().is_loopback() && !config.settings.insecure_http {
             return Err(Error::Daemon(format!(
-                "on {address}, tokens would cross the network in the clear: put a TLS proxy before a loopback port, \
-                 or set insecure_http = true in config.toml"
+                "on {address}, tokens would cross the network in the clear: give [api] a certificate and a key in \
+                 config.toml, or set insecure_http = true there"
             )));
         }
         return bind(address).await;
     }
     bind_kept_port(config, "port", reporter).await
+}
+
+/// Passes TLS connections on to the plain port, which the local CLI uses and an emulated host is behind.
+async fn end_tls(public: TcpListener, tls: slipway_api::hosting::TlsAcceptor, plain: SocketAddr) {
+    const BUFFER: usize = 64 << 10;
+    let visit = move |mut client, _| async move {
+        if let Ok(mut daemon) = tokio::net::TcpStream::connect(plain).await {
+            let _ = daemon.set_nodelay(true);
+            let _ = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut daemon, BUFFER, BUFFER).await;
+        }
+    };
+    slipway_api::hosting::accept(public, tls, visit).await;
 }
 
 /// The loopback port that the home's file `name` holds, or else a free one, which it then holds.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::database::{Transaction, now};
-use crate::{Control, Error, Pairs, Result, Sandbox};
+use crate::teams::Before;
+use crate::{Caller, Control, Error, Pairs, Result, Sandbox};
 
 /// Keeps a commit and the news of it in one order, so that no runner is left with an older record.
 pub(crate) struct Locks {
@@ -33,6 +34,7 @@ pub(crate) struct Change {
     pub(crate) transaction: Transaction,
     sandbox: Sandbox,
     stored_labels: Pairs,
+    before: Before,
     _lock: OwnedMutexGuard<()>,
 }
 
@@ -46,6 +48,7 @@ impl Control {
             control: self.clone(),
             transaction,
             stored_labels: sandbox.labels.clone(),
+            before: Before::of(&sandbox),
             sandbox,
             _lock: lock,
         })
@@ -63,7 +66,8 @@ impl Control {
     }
 
     /// Starts the transaction that adds a record.
-    pub(crate) async fn add(self: &Arc<Self>, sandbox: Sandbox) -> Result<Change> {
+    pub(crate) async fn add(self: &Arc<Self>, caller: &Caller, mut sandbox: Sandbox) -> Result<Change> {
+        caller.sign(&mut sandbox);
         let lock = self.locks.lock(&sandbox.id).await;
         let mut transaction = self.database.begin().await?;
         sqlx::query(
@@ -74,7 +78,14 @@ impl Control {
         .bind(sandbox.created_at.as_millisecond())
         .execute(&mut *transaction)
         .await?;
-        Ok(Change { control: self.clone(), transaction, stored_labels: Pairs::new(), sandbox, _lock: lock })
+        Ok(Change {
+            control: self.clone(),
+            transaction,
+            stored_labels: Pairs::new(),
+            before: Before::NOTHING,
+            sandbox,
+            _lock: lock,
+        })
     }
 }
 
@@ -99,6 +110,7 @@ impl Change {
         self.sandbox.updated_at = now();
         self.sandbox.due_at = self.control.retention().due(&self.sandbox);
         let sandbox = &self.sandbox;
+        let aftermath = self.control.account_for(&mut self.transaction, self.before, sandbox).await?;
         let update = sqlx::query(
             "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, \
              memory_root = $7, stopped_at = $8, due_at = $9, expired_at = $10, record = $11, \
@@ -136,6 +148,7 @@ impl Change {
         }
         self.transaction.commit().await?;
         self.control.follow(sandbox);
+        self.control.follow_up(aftermath, sandbox);
         self.control.alarm.no_later_than(sandbox.due_at);
         self.control.record_soon();
         Ok(self.sandbox)

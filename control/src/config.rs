@@ -40,6 +40,10 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
     /// Lets the API listen beyond loopback, where tokens cross the network in the clear.
     pub insecure_http: bool,
+    /// TLS, and the rate of requests.
+    pub api: crate::teams::ApiSettings,
+    /// Prices and plans.
+    pub billing: crate::teams::Billing,
     /// The URL of an HTTP proxy, for image builds, the bucket and guests.
     pub proxy: Option<String>,
     /// Certificate authorities in PEM, trusted beside the system's. A relative path starts at the home.
@@ -84,6 +88,8 @@ impl Default for Settings {
         Self {
             listen: None,
             insecure_http: false,
+            api: Default::default(),
+            billing: Default::default(),
             proxy: None,
             ca_file: None,
             mirror: None,

@@ -71,7 +71,7 @@ impl Control {
             alarm: Default::default(),
             named_uses: Default::default(),
             headroom,
-            tokens: Default::default(),
+            teams: Default::default(),
             closing: AtomicBool::new(false),
             config,
             _lock: lock,
@@ -81,7 +81,9 @@ impl Control {
         control.prune_origins().await?;
         control.recover_named().await?;
         crate::images::clear_imports(&control.config.home.imports())?;
+        control.note_outage();
         control.recover().await?;
+        control.begin_teams();
         control.take_up_commands().await?;
         tokio::spawn(control.clone().keep_writing_commands());
         control.recover_disks().await?;
@@ -206,6 +208,7 @@ impl Control {
             tracing::error!("{}", describe(&error));
         }
         self.finish_commands().await;
+        self.flush_journal().await;
         self.finish_recording().await;
         self.store.close().await;
         self.database.close().await;

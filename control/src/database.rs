@@ -23,6 +23,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("commands", include_str!("../migrations/commands.sql")),
     ("requests", include_str!("../migrations/requests.sql")),
     ("recovery", include_str!("../migrations/recovery.sql")),
+    ("teams", include_str!("../migrations/teams.sql")),
     ("named", include_str!("../migrations/named.sql")),
     ("environments", include_str!("../migrations/environments.sql")),
 ];

@@ -11,10 +11,14 @@ pub enum Refusal {
     /// The request has to change.
     Invalid,
     Unauthorized,
+    /// The wallet does not cover it.
+    Unpaid,
     Forbidden,
     NotFound,
     /// Its target is in a state that does not allow it.
     Conflict,
+    /// A limit on how many, or how fast, has been reached.
+    TooMany,
     /// The same request may work later.
     Unavailable,
 }

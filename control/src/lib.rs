@@ -4,7 +4,6 @@
 //! that the record names gives it a `slot` and a `runner`, which makes the machine and the disk match the
 //! record. A daemon that is restarted therefore only has to read the records and run the same runners.
 
-mod accounts;
 mod admission;
 mod browse;
 mod bucket;
@@ -53,6 +52,7 @@ mod snapshots;
 mod spares;
 mod ssh;
 mod subdomain;
+pub mod teams;
 mod templates;
 mod transfers;
 pub mod units;
@@ -60,7 +60,6 @@ mod unresponsive;
 mod upkeep;
 mod wait;
 
-pub use accounts::{Caller, NewToken};
 pub use browse::{Listed, SnapshotFile};
 pub use command_log::{
     CommandFilter, CommandMode, CommandState, Excerpt, LoggedCommand, OutputCount, OutputStream, Recording,
@@ -98,6 +97,7 @@ pub use slipway_images::{BuiltIn, Credentials, Progress, Step};
 pub use slipway_net::Policy;
 pub use snapshots::Snapshot;
 pub use ssh::SshAccess;
+pub use teams::Caller;
 pub use transfers::Transfer;
 pub use upkeep::Checkup;
 pub use wait::Goal;
@@ -129,7 +129,7 @@ pub struct Control {
     alarm: retention::Alarm,
     named_uses: named::Uses,
     headroom: headroom::Headroom,
-    tokens: accounts::KnownTokens,
+    teams: teams::Teams,
     closing: std::sync::atomic::AtomicBool,
     _lock: std::fs::File,
 }

@@ -40,7 +40,7 @@ impl Control {
             None => self.choose_image(&mut sandbox).await.map_err(|error| unknown_source(error, &new))?,
         }
         let _admitted = self.admit()?;
-        let mut change = self.add(sandbox).await?;
+        let mut change = self.add(caller, sandbox).await?;
         if let Some(seed) = &seed {
             seed.give(&mut change).await?;
         } else if let Some(origin) = self.ready_origin(&change) {
@@ -91,7 +91,7 @@ impl Control {
         if let Some(slot) = self.slot(&source.id).filter(|_| at.is_none()) {
             self.save(&slot, Reason::Fork).await?;
         }
-        let mut change = self.add(sandbox).await?;
+        let mut change = self.add(caller, sandbox).await?;
         let source = lock_record(&mut change.transaction, &source.id).await?;
         if !caller.sees(&source) {
             return Err(Error::not_found("sandbox", &source.id));

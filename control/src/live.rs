@@ -64,7 +64,7 @@ impl Control {
         let mut made = Vec::new();
         for (copy, new, _admitted) in planned {
             let add = async {
-                let mut change = self.add(copy).await?;
+                let mut change = self.add(caller, copy).await?;
                 if let (Some((snapshot, _)), Some(id)) = (&running, &image_id) {
                     snapshot.hold(&mut change.transaction).await?;
                     let disk = snapshot.root.grown(source.size.disk_bytes())?;

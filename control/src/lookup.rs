@@ -66,6 +66,15 @@ impl Select {
         self
     }
 
+    pub(crate) async fn all(self, database: &sqlx::AnyPool) -> Result<Vec<sqlx::any::AnyRow>> {
+        let query =
+            self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.sql)), |query, value| match value {
+                Value::Text(text) => query.bind(text),
+                Value::Number(number) => query.bind(number),
+            });
+        Ok(query.fetch_all(database).await?)
+    }
+
     /// Runs it for one page. The table has `created_at` and `id`, and `key` gives them back from an item.
     pub(crate) async fn page<T>(
         mut self,
@@ -87,22 +96,11 @@ impl Select {
             " ORDER BY created_at DESC, id DESC"
         });
         self.sql(" LIMIT ").number(i64::from(paging.limit) + 1);
-        let query =
-            self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.sql)), |query, value| match value {
-                Value::Text(text) => query.bind(text),
-                Value::Number(number) => query.bind(number),
-            });
-        let rows = query.fetch_all(database).await?;
+        let rows = self.all(database).await?;
         let items = rows.iter().take(paging.limit as usize).map(read).collect::<Result<Vec<T>>>()?;
         let last = items.last().filter(|_| rows.len() > items.len()).map(key);
         let next = last.map(|(at, id)| format!("{}.{id}", at.as_millisecond()));
         Ok(Page { items, next })
-    }
-}
-
-impl Caller {
-    pub(crate) fn sees(&self, sandbox: &Sandbox) -> bool {
-        sandbox.owner == self.account && sandbox.state != State::Deleted
     }
 }
 
@@ -113,8 +111,10 @@ impl Control {
             let filter = Filter { name: Some(id.into()), ..Filter::default() };
             self.list(caller, &filter, &Paging { limit: 5, cursor: None, oldest_first: true }).await?.items
         } else {
-            self.record(id).await?.into_iter().filter(|sandbox| caller.sees(sandbox)).collect()
+            self.record(id).await?.into_iter().collect()
         };
+        found.retain(|sandbox| caller.sees(sandbox));
+        found.iter_mut().for_each(|sandbox| caller.look_at(sandbox));
         if found.len() > 1 {
             let ids = found.iter().map(|sandbox| sandbox.id.as_str()).collect::<Vec<_>>().join(", ");
             return Err(Error::conflict(
@@ -140,6 +140,9 @@ impl Control {
     pub async fn list(&self, caller: &Caller, filter: &Filter, paging: &Paging) -> Result<Page<Sandbox>> {
         let mut select = Select::new("SELECT record FROM sandboxes WHERE state <> 'deleted' AND owner = ");
         select.text(&caller.account);
+        if let Some(ids) = &caller.scope().sandboxes {
+            ids.iter().fold(select.sql(" AND id IN (''"), |select, id| select.sql(", ").text(id)).sql(")");
+        }
         if let [first, rest @ ..] = filter.states.as_slice() {
             select.sql(" AND state IN (").text(first.name());
             rest.iter().fold(&mut select, |select, state| select.sql(", ").text(state.name())).sql(")");
@@ -166,6 +169,7 @@ impl Control {
             .page(&self.database, paging, read, |sandbox: &Sandbox| (sandbox.created_at, &sandbox.id))
             .await?;
         for sandbox in &mut page.items {
+            caller.look_at(sandbox);
             sandbox.hydration = self.slot(&sandbox.id).and_then(|slot| slot.record().hydration);
         }
         Ok(page)

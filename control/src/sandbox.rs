@@ -114,6 +114,8 @@ pub struct StartReport {
 pub struct Sandbox {
     pub id: String,
     pub owner: String,
+    #[serde(default)]
+    pub sharing: crate::teams::Sharing,
     pub name: String,
     pub labels: Pairs,
     pub state: State,
@@ -189,6 +191,7 @@ impl Sandbox {
             name: id.clone(),
             id,
             owner: owner.into(),
+            sharing: Default::default(),
             labels: Pairs::new(),
             state: State::Provisioning,
             error: None,
@@ -240,6 +243,7 @@ impl Sandbox {
         }
         Ok(Self {
             state: State::Cloning,
+            sharing: self.sharing.clone(),
             defaults: self.defaults.clone(),
             env: self.env.clone(),
             no_env: self.no_env,

@@ -27,4 +27,5 @@ mod restore;
 mod sdk;
 mod services;
 mod space;
+mod teams;
 mod unresponsive;

@@ -40,6 +40,11 @@ fn access() {
 }
 
 #[test]
+fn teams() {
+    pytest(&shared(), "teams");
+}
+
+#[test]
 fn openapi() {
     pytest(&Host::storage(""), "openapi");
 }

@@ -1,7 +1,7 @@
 //! The certificate of public URLs: the operator's, or one from an authority that the home keeps.
 
 use std::error::Error as StdError;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
@@ -24,19 +24,34 @@ const AUTHORITY_DAYS: i64 = 20 * 365;
 
 pub fn acceptor(config: &Config) -> slipway_control::Result<TlsAcceptor> {
     let hosting = &config.settings.hosting;
+    let identity = given(&config.home, &hosting.certificate, &hosting.key);
+    present("public URLs", identity.unwrap_or_else(|| sign(&config.home, &hosting.domain)))
+}
+
+/// For the API, which has TLS only with a certificate of the operator's.
+pub fn api_acceptor(config: &Config) -> slipway_control::Result<Option<TlsAcceptor>> {
+    let api = &config.settings.api;
+    given(&config.home, &api.certificate, &api.key).map(|identity| present("the API", identity)).transpose()
+}
+
+fn given(home: &Home, chain: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Result<Identity>> {
+    match (chain, key) {
+        (Some(chain), Some(key)) => Some(read(&home.path().join(chain), &home.path().join(key))),
+        (None, None) => None,
+        _ => Some(Err("set both certificate and key, or neither".into())),
+    }
+}
+
+fn present(purpose: &str, identity: Result<Identity>) -> slipway_control::Result<TlsAcceptor> {
     let build = || -> Result<_> {
-        let (chain, key) = match (&hosting.certificate, &hosting.key) {
-            (Some(chain), Some(key)) => read(&config.home.path().join(chain), &config.home.path().join(key))?,
-            (None, None) => sign(&config.home, &hosting.domain)?,
-            _ => return Err("set both certificate and key, or neither".into()),
-        };
+        let (chain, key) = identity?;
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let builder =
             rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         Ok(builder.with_no_client_auth().with_single_cert(chain, key)?)
     };
     build().map(|server| Arc::new(server).into()).map_err(|error| Error::Settings {
-        path: "the certificate for public URLs".into(),
+        path: format!("the certificate for {purpose}"),
         problem: describe(&*error),
     })
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
-pub use certificate::acceptor;
+pub use certificate::{acceptor, api_acceptor};
 pub use proxy::serve;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;

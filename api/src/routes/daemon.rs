@@ -1,7 +1,6 @@
-//! The daemon itself, and tokens.
+//! The daemon itself.
 
 use axum::extract::State;
-use axum::http::StatusCode;
 use slipway_control::Control;
 use utoipa_axum::routes;
 
@@ -10,7 +9,7 @@ use crate::error::Result;
 use crate::extract::{Api, Body, Who};
 use crate::reply::{Reply, reply};
 use crate::server::App;
-use crate::wire::{DaemonStatus, Jail, Key, KeyCreated, KeyRequest, SparesRequest, Success};
+use crate::wire::{DaemonStatus, Jail, SparesRequest, Success};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -18,7 +17,6 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(stop_daemon))
         .routes(routes!(set_spares))
         .routes(routes!(jail))
-        .routes(routes!(create_key))
 }
 
 fn status_of(control: &Control) -> Result<DaemonStatus> {
@@ -66,16 +64,4 @@ async fn set_spares(
     caller.require_operator()?;
     control.set_spares(request.count.into()).await;
     Ok(reply("daemon.status", status_of(&control)?))
-}
-
-/// Makes a token for the caller's account. Its secret is shown this once.
-#[utoipa::path(post, path = "/api-keys/scoped", request_body = KeyRequest, responses((status = 201, body = Success<KeyCreated>)))]
-async fn create_key(
-    control: Api,
-    caller: Who,
-    Body(request): Body<KeyRequest>,
-) -> Result<(StatusCode, Reply<KeyCreated>)> {
-    let token = control.create_token(&caller, request.name.as_deref().unwrap_or("token")).await?;
-    let api_key = Key { id: token.id, name: token.name, created_at: token.created_at };
-    Ok((StatusCode::CREATED, reply("api_key.created", KeyCreated { api_key, secret: token.secret })))
 }

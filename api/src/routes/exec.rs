@@ -57,7 +57,10 @@ async fn exec(control: Api, caller: Who, Path(id): Path<String>, mut request: Re
     let (started, input, output) = guest.agent()?.exec(command).await?;
     tokio::spawn(async move {
         if let Ok(connection) = upgrade.await {
-            relay(connection, input, output).await;
+            tokio::select! {
+                () = relay(connection, input, output) => {}
+                () = control.0.lapsed(caller.0) => {}
+            }
         }
         drop(commanded);
     });

@@ -3,7 +3,7 @@
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::Deserialize;
-use slipway_control::{Idempotency, Launch, NewSandbox, SizeRequest, Step};
+use slipway_control::{Caller, Idempotency, Launch, NewSandbox, SizeRequest, Step};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
@@ -59,6 +59,13 @@ impl StartRequest {
         })
     }
 
+    /// The caller, acting for whoever is to own what this creates.
+    fn creator(&self, caller: &Caller) -> Result<Caller> {
+        let named = self.org.as_ref().or(self.team_id.as_ref());
+        let caller = named.map_or_else(|| Ok(caller.clone()), |org| caller.within(org))?;
+        Ok(caller.creating(self.visibility.map(|visibility| visibility == teams::Visibility::Private))?)
+    }
+
     fn copies(&self) -> Result<Vec<NewSandbox>> {
         let count = self.count.unwrap_or(1);
         if !(1..=MAX_COUNT).contains(&count) {
@@ -87,7 +94,7 @@ impl StartRequest {
     }
 
     /// `source` is the sandbox that it forks.
-    fn key(&self, caller: &Who, headers: &HeaderMap, source: Option<&str>) -> Result<Option<Idempotency>> {
+    fn key(&self, caller: &Caller, headers: &HeaderMap, source: Option<&str>) -> Result<Option<Idempotency>> {
         let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
         let request = serde_json::to_vec(&(source, self)).expect("wire types have string keys");
         Ok(Some(Idempotency::new(caller, key.as_bytes(), &request)?))
@@ -104,6 +111,7 @@ async fn create(
     Body(request): Body<StartRequest>,
 ) -> Accepted<Created> {
     refuse(&[("at", request.at.is_some()), ("live", request.live.is_some())], "can be set only on a fork")?;
+    let caller = request.creator(&caller)?;
     refuse(&[("image", request.image.is_some() && request.from.is_some())], "cannot be set with from")?;
     let wanted = match request.count.unwrap_or(1) {
         2.. if request.from.is_none() => {
@@ -160,6 +168,8 @@ async fn fork(
         &[("image", request.image.is_some()), ("from", request.from.is_some())],
         "cannot be set on a fork",
     )?;
+    refuse(&[("org", request.org.is_some() || request.team_id.is_some())], "cannot be set on a fork")?;
+    let caller = request.creator(&caller)?;
     let live = request.live == Some(true);
     let wanted = if live { request.copies()? } else { vec![request.new_sandbox()?] };
     let make = |mut wanted: Vec<NewSandbox>| {
@@ -199,6 +209,8 @@ async fn resume(
         ("name", request.name.is_some()),
         ("at", request.at.is_some()),
         ("live", request.live.is_some()),
+        ("org", request.org.is_some() || request.team_id.is_some()),
+        ("visibility", request.visibility.is_some()),
         ("labels", request.labels.is_some()),
         ("monitoring", request.monitoring.is_some()),
         ("snapshots", request.snapshots.is_some()),

@@ -1,5 +1,6 @@
 //! The routes, a module for each subject.
 
+mod accounts;
 mod command_log;
 mod commands;
 mod copy;
@@ -11,15 +12,19 @@ mod environments;
 mod exec;
 mod files;
 mod images;
+mod keys;
 mod lifecycle;
 mod named;
 mod network;
 mod openapi;
+mod orgs;
 mod sandboxes;
 mod snapshots;
 mod store;
 mod transfers;
 mod unsupported;
+mod wallets;
+mod webhooks;
 
 use utoipa_axum::router::OpenApiRouter;
 
@@ -33,6 +38,11 @@ type Routes = OpenApiRouter<App>;
 pub(crate) fn all() -> Routes {
     Routes::new()
         .merge(command_log::routes())
+        .merge(accounts::routes())
+        .merge(keys::routes())
+        .merge(orgs::routes())
+        .merge(wallets::routes())
+        .merge(webhooks::routes())
         .merge(commands::routes())
         .merge(detached::routes())
         .merge(files::routes())

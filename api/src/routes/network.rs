@@ -163,6 +163,7 @@ async fn connect(
         tokio::select! {
             _ = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut guest, FROM_CLIENT, FROM_GUEST) => {}
             () = cut => {}
+            () = control.0.lapsed(caller.0) => {}
         }
     });
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, TCP_PROTOCOL)];

@@ -23,16 +23,24 @@ pub(super) fn routes() -> Routes {
     ("limit" = Option<u32>, Query), ("cursor" = Option<String>, Query), ("sort" = Option<String>, Query),
     ("state" = Option<String>, Query), ("name" = Option<String>, Query), ("namePrefix" = Option<String>, Query),
     ("label" = Option<Vec<String>>, Query), ("stoppedBefore" = Option<String>, Query),
-    ("dataExpired" = Option<bool>, Query)))]
+    ("dataExpired" = Option<bool>, Query), ("include" = Option<String>, Query)))]
 async fn list(
     control: Api,
     caller: Who,
     Query(query): Query<Vec<(String, String)>>,
 ) -> Result<Reply<SandboxList>> {
     let (paging, query) = paging(query)?;
+    let (include, query): (Vec<_>, Vec<_>) = query.into_iter().partition(|(name, _)| name == "include");
     let page = control.list(&caller, &filter(query)?, &paging).await?;
     let sandboxes = page.items.into_iter().map(|sandbox| live(&control, sandbox)).collect();
-    Ok(reply("sandbox.list", SandboxList { sandboxes, page_info: PageInfo::new(page.next, paging.limit) }))
+    let mut list =
+        SandboxList { sandboxes, page_info: PageInfo::new(page.next, paging.limit), deleted_cost: None };
+    for word in
+        include.iter().flat_map(|(_, words)| words.split(',')).collect::<std::collections::BTreeSet<_>>()
+    {
+        super::wallets::include(&control, &caller, word, &mut list).await?;
+    }
+    Ok(reply("sandbox.list", list))
 }
 
 /// With what its open disk says, beside what its record does.

@@ -56,11 +56,11 @@ async fn artifact(
 }
 
 /// Where the caller reached the API.
-fn origin(headers: &HeaderMap) -> Result<String> {
+fn origin(control: &Api, headers: &HeaderMap) -> Result<String> {
     let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
     let host = host.ok_or_else(|| ApiError::invalid("invalid_request", "send a Host header"))?;
     let secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-    Ok(format!("{}://{host}", if secure { "https" } else { "http" }))
+    Ok(format!("{}://{host}", if secure || control.came_by_tls(host) { "https" } else { "http" }))
 }
 
 async fn sign(
@@ -94,7 +94,11 @@ async fn sign(
     let expires_at = jiff::Timestamp::now() + Duration::from_secs(seconds.into());
     let transfer = Transfer { sandbox, path, upload, expires_at };
     // In the query, which is not logged.
-    let url = format!("{}{BASE_PATH}/transfers?grant={}", origin(headers)?, control.grant(&transfer).await?);
+    let url = format!(
+        "{}{BASE_PATH}/transfers?grant={}",
+        origin(&control, headers)?,
+        control.grant(&transfer).await?
+    );
     Ok(FileUrl { url, method: if upload { "PUT" } else { "GET" }.into(), path: transfer.path, expires_at })
 }
 

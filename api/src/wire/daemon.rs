@@ -1,6 +1,5 @@
-//! The daemon itself, and tokens.
+//! The daemon itself.
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -45,25 +44,4 @@ impl From<Vec<slipway_vmm::JailLayer>> for Jail {
 pub struct SparesRequest {
     /// For each template in recent use.
     pub count: u16,
-}
-
-#[derive(Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct KeyRequest {
-    pub name: Option<String>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Key {
-    pub id: String,
-    pub name: String,
-    pub created_at: Timestamp,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct KeyCreated {
-    pub api_key: Key,
-    pub secret: String,
 }

@@ -12,6 +12,7 @@ mod named;
 mod network;
 mod sandboxes;
 mod snapshots;
+pub mod teams;
 
 pub use command_log::*;
 pub use commands::*;

@@ -27,6 +27,8 @@ pub struct Sandbox {
     pub memory_mib: u32,
     #[serde(rename = "diskGiB")]
     pub disk_gib: u32,
+    #[serde(flatten)]
+    pub ownership: super::teams::Ownership,
     pub image: String,
     pub forked_from: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
@@ -94,6 +96,7 @@ impl From<slipway_control::Sandbox> for Sandbox {
             setup_status: setup.as_ref().map(|setup| setup.status),
             setup_exit_code: setup.as_ref().and_then(|setup| setup.exit),
             setup_error: setup.and_then(|setup| setup.error),
+            ownership: (&sandbox).into(),
             ip: sandbox.address().to_string(),
             subdomain: sandbox.subdomain(),
             snapshots: !sandbox.ephemeral,
@@ -186,6 +189,10 @@ pub struct StartRequest {
     pub unique_name: Option<bool>,
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     pub labels: Option<Pairs>,
+    pub visibility: Option<super::teams::Visibility>,
+    /// For create: the organization that pays, by id or name, or `personal`. `teamId` is its old name.
+    pub org: Option<String>,
+    pub team_id: Option<String>,
     pub monitoring: Option<bool>,
     /// For fork: the id of one of the source's snapshots, in place of its disk as it is now.
     pub at: Option<String>,
@@ -242,6 +249,8 @@ pub struct OneSandbox {
 pub struct SandboxList {
     pub sandboxes: Vec<Sandbox>,
     pub page_info: PageInfo,
+    /// With `include=deletedCost`.
+    pub deleted_cost: Option<super::teams::Cost>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

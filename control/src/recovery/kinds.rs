@@ -15,6 +15,9 @@ use crate::{Error, Result};
 pub(super) const KINDS: &[Kind] = &[
     Kind::new("accounts"),
     Kind::new("tokens"),
+    Kind::new("orgs").with(&[("members", "org")]),
+    Kind::new("wallets"),
+    Kind::new("webhooks"),
     Kind::new("images"),
     Kind::new("environments").with(&[("environment_versions", "environment")]),
     Kind::new("named_snapshots").with(&[("shares", "named")]),
