@@ -12,7 +12,7 @@ build:
 
 test:
 	scripts/install-prerequisites test
-	cargo test --release --workspace
+	cargo test --release --workspace --no-fail-fast
 
 lint:
 	scripts/install-prerequisites lint
