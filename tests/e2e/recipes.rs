@@ -62,6 +62,18 @@ fn apply_does_only_what_changed_and_destroy_takes_back_only_its_own() {
     assert_eq!(host.json(&["info", "app-box"])["state"], "archived");
     assert_eq!(plan(&host, file, &["--rebuild"])[0], "build app-tools: --rebuild was given");
 
+    for (was, now, first) in [
+        ("CI = '1'", "CI = '2'", 1),
+        ("cwd = '/tmp'", "cwd = '/'", 1),
+        ("from = 'app-tools'", "image = 'minimal'", 1),
+        ("image = 'minimal'", "image = 'base'", 0),
+        ("cpus = 1", "type = 'small'", 0),
+    ] {
+        write(&host, file, &recipe("one").replace(was, now));
+        let builds = plan(&host, file, &[]).iter().filter(|step| step.starts_with("build")).count();
+        assert_eq!(builds, 2 - first, "{now}");
+    }
+
     write(&host, file, &(recipe("one") + "env = { MODE = 'test' }"));
     host.ok(&["apply", file]);
     assert_eq!(inside("ls mine; echo $MODE"), "mine\ntest");

@@ -69,3 +69,23 @@ fn git_clones_a_repository() {
         "from git"
     );
 }
+
+#[test]
+fn an_environment_is_cloned_before_setup_and_reaches_ssh() {
+    let host = &WORLD.host;
+    WORLD.sh(
+        "export GIT_CONFIG_GLOBAL=/dev/null; git init -q -b main site/app; cd site/app
+        git config user.name test; git config user.email test@example.test; git commit -q --allow-empty -m Begin
+        git checkout -q -b next; echo cloned >README; git add .; git commit -qm Greet; git checkout -q main
+        git update-server-info; cd ../..
+        echo 'cat app/README; systemctl is-system-running' >setup.sh",
+    );
+    host.ok(&["env", "create", "cloning"]);
+    host.ok(&["env", "set", "cloning", "TOKEN=from-the-environment"]);
+    host.ok(&["env", "repo", "cloning", &format!("{}/app/.git", WORLD.url()), "--branch", "next"]);
+    let sandbox = host.create("base", &["--environment", "cloning", "--setup-script", "setup.sh"]);
+
+    sandbox.verb("wait", &["--for", "setup"]);
+    crate::assert_contains!(sandbox.verb("logs", &["--setup"]), "cloned\nrunning");
+    assert_eq!(sandbox.verb("ssh", &["--", "echo $TOKEN"]), "from-the-environment");
+}
