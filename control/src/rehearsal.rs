@@ -2,7 +2,7 @@
 //! done on a throw-away copy of a built-in start, so it says nothing about any sandbox.
 
 use slipway_blockstore::{Domain, Root};
-use slipway_guest_agent::protocol::Command;
+use slipway_guest_agent::protocol::{Command, File};
 
 use crate::guest::{Guest, START_LIMIT};
 use crate::runner::start_of;
@@ -36,7 +36,9 @@ impl Control {
         guest.machine.record_working_set().await?;
         guest.machine.attach_disk(link).await?;
         let blank = Sandbox::new(&model.owner, &self.host, &model.image, model.size);
-        let start = start_of(&Sandbox { defaults: model.defaults.clone(), ..blank });
+        let mut start = start_of(&Sandbox { defaults: model.defaults.clone(), ..blank });
+        let secret = File { path: ".slipway/rehearsal".into(), contents: vec![0; 2048], mode: 0o600 };
+        start.environment.secret_files.push(secret);
         guest.ask("start", START_LIMIT, |agent| agent.start(start)).await?;
         // An image may have no shell, and then the start alone is what is learned.
         let _ = guest.ask("run a command", START_LIMIT, |agent| agent.run(Command::shell("uname"), 0)).await;

@@ -142,6 +142,7 @@ impl Machine {
         // These only cache what a start reads, and give its files their blocks. An image may have no shell.
         let _ = identity::write_files("sandbox", None, None);
         let _ = identity::drop_foreign_host_keys("");
+        let _ = commands.user(user.as_deref()).map(|user| secrets::rehearse(&user));
         let (env, timeout) = (vec![("LANG".into(), "C.UTF-8".into())], Some(Duration::from_secs(60)));
         let _ = commands.run_quietly(Command { user, env, timeout, ..Command::shell(REHEARSAL) });
         // A freeze empties the journal. Thawing now spares each start a synchronous write, and with nothing

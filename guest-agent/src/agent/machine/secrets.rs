@@ -78,6 +78,18 @@ pub(super) fn replace(user: &User, secrets: &[File]) -> Vec<Result> {
     results
 }
 
+/// Makes and removes what a start with secret files makes, so that the blocks it allocates from are cached.
+pub(super) fn rehearse(user: &User) {
+    for folder in [user.home.as_str(), "/etc"].map(|parent| Path::new(parent).join(".slipway-rehearsal")) {
+        if fs::create_dir(&folder).is_ok() {
+            for number in 0..32 {
+                let _ = symlink(FOLDER, folder.join(number.to_string()));
+            }
+            let _ = fs::remove_dir_all(&folder);
+        }
+    }
+}
+
 fn in_memory(path: &Path) -> PathBuf {
     if path.starts_with(MEMORY) {
         return path.into();
