@@ -10,6 +10,7 @@ pub mod hosting;
 mod reply;
 mod routes;
 mod server;
+mod upload;
 pub mod wire;
 
 pub use server::serve;

@@ -62,6 +62,7 @@ pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<(
 /// Names the request, checks its token, and runs it in a task of its own, so that a client that hangs up
 /// never leaves a change half made.
 async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next) -> Response {
+    let request = crate::upload::lingering(request);
     let id = ids::hex::<12>("req_");
     let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
     let request_id = id.clone();
