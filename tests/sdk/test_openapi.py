@@ -34,8 +34,8 @@ def test_generated_requests_get_no_500_and_no_reply_that_breaks_the_document(doc
         for path, methods in document["paths"].items()
     }
     (tmp_path / "openapi.json").write_text(json.dumps({**document, "paths": {p: m for p, m in paths.items() if m}}))
-    # 503 is the answer to a start with no hypervisor.
-    settings = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]\n'
+    # 501 answers a repository that is named as on GitHub, and 503 a start with no hypervisor.
+    settings = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "501", "503"]\n'
     (tmp_path / "schemathesis.toml").write_text(settings)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     # The `coverage` phase would also send the methods that were just left out.
