@@ -1,6 +1,6 @@
 """Accounts, keys, organizations and webhooks, as somebody other than the operator."""
 
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 import pytest
 from boat_sdk import (
@@ -12,6 +12,7 @@ from boat_sdk import (
     WebhookCreateRequest,
     WebhookUpdateRequest,
 )
+
 from support import eventually, refused, run, stop, unique
 
 
@@ -33,7 +34,12 @@ def test_an_account_is_unlimited_and_keeps_its_data(person):
     ada = person()
     assert ada.me().user.email == "person@example.com"
     limits = ada.limits()
-    assert (limits.can_start, limits.unlimited, limits.active_sandboxes, limits.billing_status) == (True, True, 0, "active")
+    assert (limits.can_start, limits.unlimited, limits.active_sandboxes, limits.billing_status) == (
+        True,
+        True,
+        0,
+        "active",
+    )
     assert ada.get_data_retention().enabled is False
     with refused(403, "forbidden", "API key"):
         ada.update_data_retention(DataRetentionUpdateRequest(enabled=False))
@@ -88,7 +94,10 @@ def test_an_organization_pays_for_a_sandbox_and_shares_it(person, slipway, api, 
     slipway("org", "wallet", org, "--balance", "5")
     listed = ada.list_organizations()
     assert not listed.active_wallet_chosen
-    assert [(each.type, each.member_count, each.active) for each in listed.orgs] == [("personal", 1, True), ("org", 2, False)]
+    assert [(each.type, each.member_count, each.active) for each in listed.orgs] == [
+        ("personal", 1, True),
+        ("org", 2, False),
+    ]
     assert ada.update_organization(name, UpdateOrganizationRequest(new_sandboxes_private=True)).new_sandboxes_private
     assert bob.set_active_organization(ActiveOrgUpdateRequest(org=name)).active.id == org
     assert (bob.limits().team_role, ada.limits(x_boat_org=name).wallet.balance_dollars) == ("member", 5)
@@ -109,7 +118,7 @@ def test_an_organization_pays_for_a_sandbox_and_shares_it(person, slipway, api, 
     usage = ada.usage(made.id)
     assert (usage.billing_multiplier, usage.running) == (0.5, False) and usage.seconds >= 1
     assert usage.dollars == pytest.approx(usage.seconds / usage.seconds_per_dollar)
-    assert ada.usage(made.id, since=datetime.now(timezone.utc).isoformat()).seconds == 0
+    assert ada.usage(made.id, since=datetime.now(UTC).isoformat()).seconds == 0
     assert bob.limits().wallet.balance_dollars == pytest.approx(5 - usage.dollars, abs=1e-5)
     assert [each.cost.seconds for each in bob.sandboxes(include="cost").sandboxes] == [usage.seconds]
     ada.delete_sandbox(made.id, made.id)
