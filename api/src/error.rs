@@ -71,6 +71,7 @@ impl From<Error> for ApiError {
                 ErrorKind::Damaged => (StatusCode::CONFLICT, "store_damaged"),
                 ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             },
+            _ if error.is_database_away() => (StatusCode::SERVICE_UNAVAILABLE, "database_unavailable"),
             Error::Files(_) => (StatusCode::CONFLICT, "snapshot_unreadable"),
             Error::Fenced { .. } => (StatusCode::CONFLICT, "sandbox_moved"),
             Error::Ended(_) | Error::Silent { .. } | Error::Machine(slipway_vmm::Error::Gone) => {

@@ -1,4 +1,4 @@
-//! `store key`, `store restore` and `store move`. They work on the home itself, since they are needed when no
+//! `store key`, `restore`, `move` and `move-database`. They work on the home itself, since they are needed when no
 //! daemon can start.
 
 use std::path::PathBuf;
@@ -23,6 +23,12 @@ pub(crate) enum Bucket {
     Restore(Restore),
     /// Copy the store to another bucket, and stop using this one
     Move(Move),
+    /// Move this home's state from SQLite into the empty PostgreSQL database that SLIPWAY_DATABASE names
+    MoveDatabase {
+        /// Do not ask before stopping running sandboxes
+        #[arg(long, short)]
+        yes: bool,
+    },
 }
 
 #[derive(clap::Subcommand)]
@@ -72,6 +78,7 @@ impl Bucket {
             Self::Key(Key::Export(format)) => export(&config, format).await,
             Self::Restore(verb) => verb.run(&config).await,
             Self::Move(verb) => verb.run(&mut config).await,
+            Self::MoveDatabase { yes } => move_database(&config, yes).await,
         }
     }
 }
@@ -134,7 +141,9 @@ fn report(restored: &Restored) -> String {
     });
     let lost =
         restored.lost.iter().map(|loss| ["NOT RECOVERED".into(), format!("{}: {}", loss.what, loss.why)]);
-    let aside = restored.set_aside.iter().map(|folder| ["set aside".into(), folder.display().to_string()]);
+    let folder = restored.set_aside.iter().map(|folder| folder.display().to_string());
+    let schema = restored.set_aside_schema.iter().map(|name| format!("the database's schema {name:?}"));
+    let aside = folder.chain(schema).map(|place| ["set aside".into(), place]);
     table(counts.chain(running).chain(lost).chain(aside))
 }
 
@@ -148,13 +157,7 @@ impl Move {
                 .to_string(),
         };
         config.check_destination(&destination)?;
-        if local::has_machines(&config.home) {
-            output::confirm("stop every running sandbox, then move the store", self.yes)?;
-        }
-        if local::has_machines(&config.home) || local::find_in(&config.home).await.is_some() {
-            crate::daemon::Daemon::Stop.run().await?;
-        }
-        let _claim = Claim::take(&config.home).await?;
+        let _claim = vacate(config, "move the store", self.yes).await?;
         let mut progress = Progress::default();
         let show = |done: u64, total: u64| {
             progress.show(&format!("copying {}", format_size(total)), (done * 100 / total.max(1)) as u8)
@@ -169,4 +172,32 @@ impl Move {
         config.key_warning().inspect(|warning| output::notice(warning));
         Ok(())
     }
+}
+
+/// Stops the home's sandboxes and its daemon, and keeps another from starting.
+async fn vacate(config: &Config, purpose: &str, yes: bool) -> Result<Claim> {
+    if local::has_machines(&config.home) {
+        output::confirm(&format!("stop every running sandbox, then {purpose}"), yes)?;
+    }
+    if local::has_machines(&config.home) || local::find_in(&config.home).await.is_some() {
+        crate::daemon::Daemon::Stop.run().await?;
+    }
+    Claim::take(&config.home).await
+}
+
+async fn move_database(config: &Config, yes: bool) -> Result<()> {
+    let url = config.database_destination()?;
+    if local::has_machines(&config.home) && local::find_in(&config.home).await.is_none() {
+        return Err(Error::Daemon(
+            "sandboxes run with no daemon: first run `SLIPWAY_DATABASE= slipway daemon stop`".into(),
+        ));
+    }
+    config.check_database_destination().await?;
+    let _claim = vacate(config, "move the database", yes).await?;
+    config.move_database().await?;
+    output::notice(&format!(
+        "moved to {url}: keep SLIPWAY_DATABASE set from now on. {}.moved is no longer used, and can be deleted",
+        config.home.database().display()
+    ));
+    Ok(())
 }

@@ -83,20 +83,13 @@ pub(crate) async fn find() -> Result<(Home, Option<Running>)> {
     Ok((home, running))
 }
 
-/// Waits for a lock in the home, and holds it for as long as the result is kept.
-pub(crate) fn lock(home: &Home, name: &str) -> Result<File> {
-    let path = home.path().join(name);
-    let locked = File::create(&path).and_then(|file| file.lock().map(|()| file));
-    locked.map_err(Error::io(format!("locking {}", path.display())))
-}
-
 pub(crate) async fn find_or_start() -> Result<(Home, Address)> {
     if let (home, Some(running)) = find().await? {
         return Ok((home, running.address));
     }
     let config = Config::from_environment()?;
     config.home.create()?;
-    let _turn = lock(&config.home, "start.lock")?;
+    let _turn = config.home.lock("start.lock")?;
     let address = match find_in(&config.home).await {
         Some(running) => running.address,
         None => start(&config).await?,
@@ -162,7 +155,7 @@ impl Claim {
             )));
         }
         // Nobody answered, so whoever holds this is on the way out.
-        let lock = lock(home, "daemon.lock")?;
+        let lock = home.lock("daemon.lock")?;
         let claim = || {
             remove_if_present(&home.path().join(SOCKET)).map_err(io::Error::other)?;
             Ok(Self { listener: at_socket(home, |path| UnixListener::bind(path))?, _lock: lock })

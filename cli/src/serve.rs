@@ -72,7 +72,7 @@ impl Serve {
         let mut config = Config::from_environment()?;
         if let Some(outer) = self.visitors.filter(|_| emulated::is_inside()) {
             // The daemon whose outer half was killed may still hold the ports.
-            let _turn = local::lock(&config.home, "inside.lock")?;
+            let _turn = config.home.lock("inside.lock")?;
             let listener = bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
             let visitors = Visitors::inside(&mut config, outer).await?;
             return here(config, listener, visitors, None, reporter).await;
@@ -81,6 +81,7 @@ impl Serve {
         refuse_unreachable_guests(&config).await?;
         // Bad settings are refused before an emulated host is booted for them.
         config.open_bucket()?;
+        config.check_database()?;
         config.home.create()?;
         let claim = Claim::take(&config.home).await?;
         let listener = listen(&config, self.listen.or(config.settings.listen), reporter).await?;
@@ -279,9 +280,8 @@ async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<Emul
         }
         machine.shares.push(Share::Copy(config.key_file.clone()));
     }
-    machine.shares.extend(
-        config.settings.ca_file.clone().filter(|file| !file.starts_with(config.home.path())).map(Share::Copy),
-    );
+    let files = config.database.iter().flat_map(|url| url.files()).chain(config.settings.ca_file.clone());
+    machine.shares.extend(files.filter(|file| !file.starts_with(config.home.path())).map(Share::Copy));
     let progress = slipway_images::Progress::new(move |step: slipway_images::Step| {
         reporter.tell(News::Progress {
             message: format!("{}: {}", step.what, step.doing),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use slipway_blockstore::{Access, Bucket, Store};
-use url::{Host, Url};
+use url::Url;
 
 use crate::catalog::SqlCatalog;
 use crate::config::variables_starting;
@@ -14,6 +14,8 @@ use crate::{Config, Error, Result, database, recovery};
 
 /// The variables that name a server on the way to the bucket.
 const SERVERS: [&str; 4] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_PROXY_URL"];
+
+const POSTGRES_PORT: u16 = 5432;
 
 impl Config {
     pub fn has_remote_bucket(&self) -> bool {
@@ -47,17 +49,17 @@ impl Config {
         Ok(store)
     }
 
-    /// The servers on this machine's loopback that lead to the bucket.
+    /// The servers on this machine's loopback that lead to the bucket or the database.
     pub fn loopback_servers(&self) -> Vec<SocketAddr> {
         let urls = SERVERS.into_iter().filter_map(variable).chain(self.settings.proxy.clone());
+        let urls = urls.chain(self.database.as_ref().map(|url| url.expose().into()));
         let address = |text: String| {
             let url = Url::parse(&text).ok()?;
-            let ip = match url.host()? {
-                Host::Ipv4(ip) => ip.into(),
-                Host::Ipv6(ip) => ip.into(),
-                Host::Domain(name) => (name == "localhost").then_some(Ipv4Addr::LOCALHOST)?.into(),
+            let ip = match url.host_str()? {
+                "localhost" => Ipv4Addr::LOCALHOST.into(),
+                host => host.trim_matches(['[', ']']).parse().ok()?,
             };
-            Some(SocketAddr::new(ip, url.port_or_known_default()?))
+            Some(SocketAddr::new(ip, url.port_or_known_default().unwrap_or(POSTGRES_PORT)))
                 .filter(|address| address.ip().is_loopback())
         };
         urls.filter_map(address).collect()
@@ -122,7 +124,7 @@ impl Config {
             let message =
                 format!("SLIPWAY_BUCKET is already {destination}: set it to where the store is now");
             return Err(Error::invalid("same_bucket", message));
-        } else if !self.home.database().exists() {
+        } else if self.database.is_none() && !self.home.database().exists() {
             return Err(Error::invalid(
                 "no_store",
                 format!("{} has no store to move", self.home.path().display()),
@@ -134,7 +136,11 @@ impl Config {
     /// Copies the store to another bucket, and retires this one. No daemon may run meanwhile.
     pub async fn move_store(&self, destination: &str, progress: impl FnMut(u64, u64) + Send) -> Result<()> {
         let bucket = self.check_destination(destination)?;
-        let database = database::open_sqlite(&self.home.database()).await?;
+        let database = database::open(self).await?;
+        let _alone = match &self.database {
+            Some(url) => Some(database::Exclusive::take(self, url).await?),
+            None => None,
+        };
         let store = Store::open(self.store()?, Arc::new(SqlCatalog::new(database.clone()))).await?;
         recovery::refuse_old_database(&store, &database).await?;
         store.copy_to(bucket, progress).await?;

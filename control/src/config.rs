@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::home::{self, Home, variable};
-use crate::{Error, Result, units};
+use crate::{DatabaseUrl, Error, Result, units};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -116,6 +116,8 @@ pub struct Config {
     pub hypervisor: Hypervisor,
     /// An absolute path, or `s3://bucket/prefix`.
     pub bucket: String,
+    /// Without one, the state is in SQLite in the home.
+    pub database: Option<DatabaseUrl>,
     pub key_file: PathBuf,
     pub settings: Settings,
 }
@@ -130,14 +132,11 @@ impl Config {
             Some(url) if url.contains("://") => url,
             folder => path_or(folder, "bucket")?.to_string_lossy().into_owned(),
         };
-        if variable("SLIPWAY_DATABASE").is_some() {
-            let problem = "this release keeps its state in SQLite only: unset it".into();
-            return Err(Error::Settings { path: "SLIPWAY_DATABASE".into(), problem });
-        }
         Ok(Self {
             cache: home::absolute(&slipway_images::default_cache()?)?,
             hypervisor: hypervisor()?,
             bucket,
+            database: variable("SLIPWAY_DATABASE").map(|url| url.parse()).transpose()?,
             key_file: path_or(variable("SLIPWAY_KEY_FILE"), "key")?,
             settings: settings(&home.settings())?,
             home,
@@ -154,8 +153,9 @@ impl Config {
             ("SLIPWAY_BUCKET", self.bucket.clone()),
             ("SLIPWAY_KEY_FILE", text(&self.key_file)),
         ];
-        let passed = variables_starting("AWS_").chain(variables_starting("SLIPWAY_LOG"));
-        own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(passed).collect()
+        let database = self.database.iter().map(|url| ("SLIPWAY_DATABASE", url.expose().to_owned()));
+        let passed = ["AWS_", "PG", "SLIPWAY_LOG"].into_iter().flat_map(variables_starting);
+        own.into_iter().chain(database).map(|(name, value)| (name.to_owned(), value)).chain(passed).collect()
     }
 
     pub fn images(&self) -> slipway_images::Images {

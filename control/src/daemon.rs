@@ -1,7 +1,7 @@
 //! The beginning and the end of a daemon: taking up what an earlier one left, and saving everything first.
 
 use std::collections::HashSet;
-use std::fs::File;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,7 +17,7 @@ use crate::recovery::Recorder;
 use crate::spares::Spares;
 use crate::templates::Templates;
 use crate::{Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest};
-use crate::{database, describe, home, ids};
+use crate::{database, describe, home};
 
 #[derive(Debug)]
 pub struct Status {
@@ -38,17 +38,16 @@ impl Control {
             home::private_folder(&folder)?;
         }
         // A daemon that was just killed may not have let go yet.
-        let lock = File::create(home.lock()).and_then(|file| file.lock().map(|()| file));
-        let lock = lock.map_err(Error::file("locking", &home.lock()))?;
+        let lock = home.lock(home::CONTROL_LOCK)?;
         let launcher =
             (config.hypervisor != Hypervisor::None).then(|| Launcher::new("/proc/self/exe")).transpose()?;
         let headroom = crate::headroom::Headroom::open(&home.path().join("headroom"))?;
         let store = config.store()?;
-        let database = database::open_sqlite(&home.database()).await?;
+        let database = database::open(&config).await?;
         let store = Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?;
         let control = Arc::new(Self {
-            host: host_id(&config)?,
-            recorder: Recorder::new(store.clone(), database.clone()),
+            host: home.host_id()?,
+            recorder: Recorder::new(store.clone(), database.clone(), home.host_id()?),
             store,
             database,
             images: config.images(),
@@ -213,14 +212,4 @@ impl Control {
         self.store.close().await;
         self.database.close().await;
     }
-}
-
-fn host_id(config: &Config) -> Result<String> {
-    let file = config.home.host_id();
-    if let Some(id) = home::read_if_present(&file)? {
-        return Ok(id.trim().into());
-    }
-    let id = ids::hex::<8>("host_");
-    home::write_private(&file, id.as_bytes())?;
-    Ok(id)
 }

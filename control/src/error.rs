@@ -33,7 +33,9 @@ pub enum Error {
     #[error("{action} {path}")]
     File { action: &'static str, path: PathBuf, source: io::Error },
     #[error("using the database")]
-    Database(#[from] sqlx::Error),
+    Database(#[source] sqlx::Error),
+    #[error("connecting to {url}")]
+    Connecting { url: String, source: sqlx::Error },
     #[error(
         "the database was changed by a later slipway (it has the migration `{migration}`): upgrade this one"
     )]
@@ -68,7 +70,30 @@ pub enum Error {
     Task(#[from] tokio::task::JoinError),
 }
 
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        const NOT_TEXT: &str = "22021";
+        match error.as_database_error().and_then(|error| error.code()) {
+            Some(code) if code == NOT_TEXT => Self::invalid("invalid_request", "a name or an id holds a NUL"),
+            _ => Self::Database(error),
+        }
+    }
+}
+
 impl Error {
+    /// Whether the database is away or busy, so that the same request may work later.
+    pub fn is_database_away(&self) -> bool {
+        // PostgreSQL's classes: connection, transaction rolled back, resources, operator intervention.
+        const PASSING: [&str; 5] = ["08", "25P03", "40", "53", "57"];
+        match self {
+            Self::Database(sqlx::Error::Database(error)) => error
+                .code()
+                .is_some_and(|code| code.len() == 5 && PASSING.iter().any(|class| code.starts_with(class))),
+            Self::Database(error) => matches!(error, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut),
+            _ => false,
+        }
+    }
+
     pub fn refused(refusal: Refusal, code: &'static str, message: impl Into<String>) -> Self {
         Self::Refused { refusal, code, message: message.into() }
     }

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
+/// The lock of whoever has the database open.
+pub(crate) const CONTROL_LOCK: &str = "control.lock";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Home(PathBuf);
 
@@ -51,12 +54,26 @@ impl Home {
         self.0.join("store")
     }
 
-    pub(crate) fn host_id(&self) -> PathBuf {
-        self.0.join("host-id")
+    /// Names the PostgreSQL database that has this home's state, if one does.
+    pub(crate) fn postgres_mark(&self) -> PathBuf {
+        self.0.join("uses-postgresql")
     }
 
-    pub(crate) fn lock(&self) -> PathBuf {
-        self.0.join("control.lock")
+    /// The id of the host that this home is. It is made on first use.
+    pub(crate) fn host_id(&self) -> Result<String> {
+        let file = self.0.join("host-id");
+        if let Some(id) = read_if_present(&file)? {
+            return Ok(id.trim().into());
+        }
+        let id = crate::ids::hex::<8>("host_");
+        write_private(&file, id.as_bytes())?;
+        Ok(id)
+    }
+
+    /// Waits for the lock of this name, and holds it for as long as the result is kept.
+    pub fn lock(&self, name: &str) -> Result<File> {
+        let path = self.0.join(name);
+        File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(Error::file("locking", &path))
     }
 
     pub fn templates(&self) -> PathBuf {

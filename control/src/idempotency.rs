@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crate::change::Change;
-use crate::database::now;
+use crate::database::{Dialect, now};
 use crate::{Caller, Control, Error, NewSandbox, Result, Sandbox, ids};
 
 const KEPT: Duration = Duration::from_secs(24 * 3600);
@@ -54,11 +54,12 @@ impl Idempotency {
     /// Fails if another attempt has the key.
     pub(crate) async fn claim(&self, change: &mut Change) -> Result<()> {
         let sandbox = change.id.clone();
-        let expire = sqlx::query("DELETE FROM idempotency WHERE created_at < $1").bind(oldest_kept());
-        expire.execute(&mut *change.transaction).await?;
+
         let added = sqlx::query(
             "INSERT INTO idempotency (account, name, number, fingerprint, attempt, sandbox, created_at) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+             VALUES ($1, $2, $3, $4, $5, $6, $7) \
+             ON CONFLICT (account, name, number) DO UPDATE SET fingerprint = $4, attempt = $5, sandbox = $6, \
+             created_at = $7 WHERE idempotency.created_at < $8",
         )
         .bind(&self.account)
         .bind(&self.key)
@@ -67,9 +68,14 @@ impl Idempotency {
         .bind(&self.attempt)
         .bind(sandbox)
         .bind(now().as_millisecond())
+        .bind(oldest_kept())
         .execute(&mut *change.transaction)
         .await?;
-        if added.rows_affected() == 1 { Ok(()) } else { Err(in_progress()) }
+        if added.rows_affected() == 0 {
+            return Err(in_progress());
+        }
+        let expire = sqlx::query(Dialect::on(&change.transaction).sweep("idempotency", "created_at < $1"));
+        Ok(expire.bind(oldest_kept()).execute(&mut *change.transaction).await.map(drop)?)
     }
 }
 

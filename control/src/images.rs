@@ -193,7 +193,9 @@ impl Control {
             "DELETE FROM images WHERE owner = $1 AND name = $2 \
              RETURNING id, name, root, defaults, source, created_at",
         );
-        let row = row.bind(&caller.account).bind(name).fetch_optional(&self.database).await?;
+        let mut transaction = self.database.begin().await?;
+        let row = row.bind(&caller.account).bind(name).fetch_optional(&mut *transaction).await?;
+        transaction.commit().await?;
         let image = from_row(row.ok_or_else(|| Error::not_found("image", name))?)?;
         self.forget_origins_of(&image.id).await?;
         self.upkeep.expect(crate::upkeep::Garbage::Erased);

@@ -54,6 +54,8 @@ mod ssh;
 mod subdomain;
 pub mod teams;
 mod templates;
+#[cfg(test)]
+mod testing;
 mod transfers;
 pub mod units;
 mod unresponsive;
@@ -66,6 +68,7 @@ pub use command_log::{
 };
 pub use config::{Config, Hypervisor, Settings};
 pub use daemon::Status;
+pub use database::DatabaseUrl;
 pub use disks::{Disk, Import, Serving, Session};
 pub use environments::{Contents, Environment, Login, Pin, Upgrade, Version, guest_path};
 pub use error::{Error, Refusal, Result, describe};

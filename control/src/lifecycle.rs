@@ -217,6 +217,8 @@ pub(crate) async fn commit_new(mut change: Change, new: &NewSandbox) -> Result<S
     }
     change.equip_new(new).await?;
     if new.unique_name {
+        let name = format!("name {} {}", change.owner, change.name);
+        crate::database::lock(&mut change.transaction, &name).await?;
         let holder: Option<String> = sqlx::query_scalar(
             "SELECT id FROM sandboxes WHERE owner = $1 AND name = $2 AND state <> 'deleted' LIMIT 1",
         )

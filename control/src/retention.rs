@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de};
 use tokio::sync::watch;
 
-use crate::database::{Transaction, now, timestamp};
+use crate::database::{Dialect, Transaction, now, timestamp};
 use crate::save::Reason;
 use crate::upkeep::Garbage;
 use crate::{Control, Error, Result, Sandbox, Snapshot, State, StopRequest, describe, home, units};
@@ -201,7 +201,8 @@ impl Control {
         for tier in Tier::ALL {
             let keep = self.retention().of(tier);
             let Some(milliseconds) = keep.milliseconds() else { continue };
-            let dropped = sqlx::query("DELETE FROM snapshots WHERE tier = $1 AND superseded_at <= $2")
+            let past = Dialect::of(&self.database).sweep("snapshots", "tier = $1 AND superseded_at <= $2");
+            let dropped = sqlx::query(past)
                 .bind(tier.name())
                 .bind(now().as_millisecond() - milliseconds)
                 .execute(&self.database)
@@ -220,7 +221,9 @@ impl Control {
     async fn forget_commands(&self) -> Result<()> {
         let keep = self.retention().commands;
         let Some(milliseconds) = keep.milliseconds() else { return Ok(()) };
-        let forget = sqlx::query("DELETE FROM commands WHERE created_at <= $1 AND status <> 'running'");
+        let forget = sqlx::query(
+            Dialect::of(&self.database).sweep("commands", "created_at <= $1 AND status <> 'running'"),
+        );
         forget.bind(now().as_millisecond() - milliseconds).execute(&self.database).await?;
         let oldest: Option<i64> =
             sqlx::query_scalar("SELECT MIN(created_at) FROM commands").fetch_one(&self.database).await?;

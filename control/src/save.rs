@@ -129,12 +129,11 @@ impl Control {
         }
     }
 
-    /// False if the guest did not sync in time.
-    pub(crate) async fn sync(&self, id: &str, guest: &Guest, reason: Reason) -> bool {
-        let synced = guest.ask("sync", reason.patience(), |agent| agent.sync()).await;
-        synced
-            .inspect_err(|error| tracing::warn!(sandbox = id, "saving without a sync: {}", describe(error)))
-            .is_ok()
+    /// A guest that does not sync in time is saved as it is.
+    pub(crate) async fn sync(&self, id: &str, guest: &Guest, reason: Reason) {
+        if let Err(error) = guest.ask("sync", reason.patience(), |agent| agent.sync()).await {
+            tracing::warn!(sandbox = id, "saving without a sync: {}", describe(&error));
+        }
     }
 
     /// Stores a volume and commits it as the sandbox's disk, together with whatever `also` changes.

@@ -201,6 +201,9 @@ impl Control {
     ) -> Result<Vec<Deletion>> {
         let mut change = self.edit_for(caller, sandbox).await?;
         let id = change.id.clone();
+        // Thinning must not take the one that this falls back to.
+        let hold = sqlx::query("UPDATE snapshots SET id = id WHERE sandbox = $1");
+        hold.bind(&id).execute(&mut *change.transaction).await?;
         let query = match only {
             Some(only) => {
                 sqlx::query_scalar("DELETE FROM snapshots WHERE id = $1 AND sandbox = $2 RETURNING id")

@@ -21,6 +21,7 @@ mod nbd;
 mod network;
 #[path = "../../images/tests/images/oci.rs"]
 mod oci;
+mod postgres;
 mod recipes;
 mod refusals;
 mod restore;

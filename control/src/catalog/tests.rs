@@ -1,57 +1,14 @@
 //! The SQL catalog on SQLite and on PostgreSQL, against the one in memory.
 
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::sync::Arc;
 
 use slipway_blockstore::{Bucket, Config, MemoryCatalog, Root, Store};
-use sqlx::Executor;
 
 use super::*;
+use crate::testing::{Site, on_both};
 
-/// A server of the test's own, which listens only on a socket in its folder.
-struct Postgres(tempfile::TempDir);
-
-impl Postgres {
-    fn pg_ctl(&self, arguments: &[&str]) -> std::process::Output {
-        const NOBODY: u32 = 65534;
-        let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        let packaged =
-            versions.map(|version| version.path().join("bin/pg_ctl")).filter(|path| path.exists()).max();
-        let mut command = Command::new(packaged.unwrap_or(PathBuf::from("pg_ctl")));
-        // PostgreSQL refuses to run as root.
-        if rustix::process::getuid().is_root() {
-            std::os::unix::fs::chown(self.0.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        let output =
-            command.current_dir(self.0.path()).args(["-D", "data", "-t", "300"]).args(arguments).output();
-        output.expect("this test needs PostgreSQL's pg_ctl")
-    }
-
-    async fn start() -> (Self, AnyPool) {
-        let server = Self(tempfile::tempdir().unwrap());
-        let folder = server.0.path().display();
-        let options = format!("-h '' -k {folder} -F");
-        for arguments in [&["init", "-o", "-U test -A trust -N"][..], &["start", "-l", "log", "-o", &options]]
-        {
-            let output = server.pg_ctl(arguments);
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        }
-        sqlx::any::install_default_drivers();
-        let pool =
-            AnyPool::connect(&format!("postgres://test@localhost/postgres?host={folder}")).await.unwrap();
-        pool.execute(include_str!("../../migrations/packs.sql")).await.unwrap();
-        (server, pool)
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        self.pg_ctl(&["stop", "-m", "immediate"]);
-    }
-}
+on_both!(the_catalog_is_right);
 
 /// Makes one call, which depends only on `step` and on what the catalog lists, and describes all that follows.
 async fn call(catalog: &dyn Catalog, step: u64) -> Result<String, BoxError> {
@@ -100,7 +57,8 @@ async fn a_save_commits_only_with_all_its_pins(pool: &AnyPool, folder: &Path) {
     }
 }
 
-async fn conforms(pool: AnyPool, folder: &Path) {
+async fn the_catalog_is_right(site: Site) {
+    let (pool, folder) = (site.database().await, site.folder.path());
     let (catalog, model) = (SqlCatalog::new(pool.clone()), MemoryCatalog::default());
     a_save_commits_only_with_all_its_pins(&pool, folder).await;
     model.identity(&catalog.identity("").await.unwrap()).await.unwrap();
@@ -117,17 +75,4 @@ async fn conforms(pool: AnyPool, folder: &Path) {
             tokio::join!(catalog.pin(SaveId(-race), HostId(0), &[], &ids), catalog.condemn(id, 1));
         assert_eq!(pinned.unwrap().is_empty(), condemned.unwrap());
     }
-}
-
-#[tokio::test]
-async fn the_catalog_is_right_on_sqlite() {
-    let folder = tempfile::tempdir().unwrap();
-    conforms(crate::database::open_sqlite(&folder.path().join("slipway.db")).await.unwrap(), folder.path())
-        .await;
-}
-
-#[tokio::test]
-async fn the_catalog_is_right_on_postgresql() {
-    let (_server, pool) = Postgres::start().await;
-    conforms(pool, tempfile::tempdir().unwrap().path()).await;
 }

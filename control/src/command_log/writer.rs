@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{LoggedCommand, OutputStream, searchable};
-use crate::database::Transaction;
+use crate::database::{Dialect, Transaction};
 use crate::{Control, Result, describe};
 
 /// How long notes gather. A daemon that is killed loses them.
@@ -18,7 +18,7 @@ const BATCH: Duration = Duration::from_secs(1);
 const MAX_UNWRITTEN: usize = 64 << 20;
 const MAX_PIECE: usize = 256 << 10;
 /// About the most that one transaction writes, since a start may be waiting for the database.
-const MAX_TRANSACTION: usize = 512 << 10;
+const MAX_TRANSACTION: usize = 256 << 10;
 /// What a command weighs beside its text and output.
 const OVERHEAD: usize = 4 << 10;
 /// A sandbox's oldest commands go when they all weigh more.
@@ -43,6 +43,30 @@ struct Notes {
 struct Note {
     command: LoggedCommand,
     pieces: Vec<(OutputStream, u64, Vec<u8>)>,
+}
+
+/// One transaction's rows. Output is encoded before it begins, so that the database is held only to write.
+#[derive(Default)]
+struct Batch {
+    commands: Vec<LoggedCommand>,
+    pieces: Vec<Piece>,
+    bytes: usize,
+}
+
+impl Batch {
+    /// Comes before any of the command's output, which is then written with its sandbox's row held.
+    fn add(&mut self, command: &LoggedCommand) {
+        self.bytes += OVERHEAD + command.command.len();
+        self.commands.push(command.clone());
+    }
+}
+
+struct Piece {
+    command: String,
+    stream: OutputStream,
+    start: u64,
+    end: u64,
+    data: String,
 }
 
 /// Since histories were last weighed.
@@ -108,81 +132,87 @@ impl Control {
     async fn write_notes(&self) -> Result<()> {
         let mut grown = self.commands.unwritten.grown.lock().await;
         let notes = std::mem::take(&mut *self.commands.unwritten.notes.lock());
-        if notes.commands.is_empty() {
-            return Ok(());
-        }
-        let (mut transaction, mut written) = (self.database.begin().await?, 0);
+        let mut batch = Batch::default();
         for Note { command, pieces } in notes.commands.into_values() {
             self.alarm.no_later_than(self.retention().commands.until(command.started_at));
-            put_command(&mut transaction, &command).await?;
-            let mut added = OVERHEAD + command.command.len();
-            for piece in pieces.iter().map(Some).chain([None]) {
-                if let Some((stream, start, bytes)) = piece {
-                    put_output(&mut transaction, &command.id, *stream, *start, bytes).await?;
-                    added += bytes.len();
+            grown.sandboxes.insert(command.sandbox.clone());
+            batch.add(&command);
+            for (stream, start, bytes) in pieces {
+                if batch.bytes >= MAX_TRANSACTION {
+                    grown.bytes += self.write_batch(std::mem::take(&mut batch)).await?;
+                    batch.add(&command);
                 }
-                grown.bytes += added;
-                written += std::mem::take(&mut added);
-                if written > MAX_TRANSACTION {
-                    transaction.commit().await?;
-                    (transaction, written) = (self.database.begin().await?, 0);
-                }
+                let (end, data) = (start + bytes.len() as u64, BASE64_STANDARD.encode(&bytes));
+                batch.bytes += bytes.len();
+                batch.pieces.push(Piece { command: command.id.clone(), stream, start, end, data });
             }
-            grown.sandboxes.insert(command.sandbox);
+            if batch.bytes >= MAX_TRANSACTION {
+                grown.bytes += self.write_batch(std::mem::take(&mut batch)).await?;
+            }
         }
-        transaction.commit().await?;
+        grown.bytes += self.write_batch(batch).await?;
         if grown.bytes > TRIM_EVERY {
             for sandbox in std::mem::take(&mut *grown).sandboxes {
-                let trim = sqlx::query(
-                    "DELETE FROM commands WHERE status <> 'running' AND id IN (SELECT id FROM \
+                let trim = Dialect::of(&self.database).sweep("commands", "status <> 'running' AND id IN (SELECT id FROM \
                      (SELECT id, SUM(weight) OVER (ORDER BY created_at DESC, id DESC) AS total FROM commands WHERE sandbox = $1) \
                      AS newest WHERE total > $2)",
                 );
-                trim.bind(sandbox).bind(MAX_HISTORY).execute(&self.database).await?;
+                sqlx::query(trim).bind(sandbox).bind(MAX_HISTORY).execute(&self.database).await?;
             }
         }
         Ok(())
+    }
+
+    /// Returns its size.
+    async fn write_batch(&self, batch: Batch) -> Result<usize> {
+        if batch.bytes > 0 {
+            let mut transaction = self.database.begin().await?;
+            for command in &batch.commands {
+                put_command(&mut transaction, command).await?;
+            }
+            for piece in batch.pieces {
+                put_output(&mut transaction, piece).await?;
+            }
+            transaction.commit().await?;
+        }
+        Ok(batch.bytes)
     }
 }
 
 /// Its sandbox may have been erased meanwhile.
 async fn put_command(transaction: &mut Transaction, command: &LoggedCommand) -> Result<()> {
     let kept: u64 = command.outputs.iter().map(|count| count.kept).sum();
-    sqlx::query(
+    let put = format!(
         "INSERT INTO commands (id, sandbox, mode, process, status, search, weight, created_at, record) \
-         SELECT $1, id, $3, $4, $5, $6, $7, $8, $9 FROM sandboxes WHERE id = $2 \
+         SELECT $1, id, $3, $4, $5, $6, $7, $8, $9 FROM sandboxes WHERE id = $2{} \
          ON CONFLICT (id) DO UPDATE SET process = $4, status = $5, weight = $7, record = $9",
-    )
-    .bind(&command.id)
-    .bind(&command.sandbox)
-    .bind(command.mode.name())
-    .bind(command.process.map(u64::cast_signed))
-    .bind(command.state.name())
-    .bind(searchable(&command.command))
-    .bind(kept.cast_signed() + (OVERHEAD + command.command.len()) as i64)
-    .bind(command.started_at.as_millisecond())
-    .bind(serde_json::to_string(command)?)
-    .execute(&mut **transaction)
-    .await?;
+        Dialect::on(transaction).keeping()
+    );
+    sqlx::query(sqlx::AssertSqlSafe(put))
+        .bind(&command.id)
+        .bind(&command.sandbox)
+        .bind(command.mode.name())
+        .bind(command.process.map(u64::cast_signed))
+        .bind(command.state.name())
+        .bind(searchable(&command.command))
+        .bind(kept.cast_signed() + (OVERHEAD + command.command.len()) as i64)
+        .bind(command.started_at.as_millisecond())
+        .bind(serde_json::to_string(command)?)
+        .execute(&mut **transaction)
+        .await?;
     Ok(())
 }
 
-async fn put_output(
-    transaction: &mut Transaction,
-    command: &str,
-    stream: OutputStream,
-    start: u64,
-    bytes: &[u8],
-) -> Result<()> {
+async fn put_output(transaction: &mut Transaction, piece: Piece) -> Result<()> {
     sqlx::query(
         "INSERT INTO command_output (command, stream, starts, ends, data) \
          SELECT id, $2, $3, $4, $5 FROM commands WHERE id = $1 ON CONFLICT DO NOTHING",
     )
-    .bind(command)
-    .bind(stream as i64)
-    .bind(start.cast_signed())
-    .bind(start.cast_signed() + bytes.len() as i64)
-    .bind(BASE64_STANDARD.encode(bytes))
+    .bind(piece.command)
+    .bind(piece.stream as i64)
+    .bind(piece.start.cast_signed())
+    .bind(piece.end.cast_signed())
+    .bind(piece.data)
     .execute(&mut **transaction)
     .await?;
     Ok(())

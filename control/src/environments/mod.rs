@@ -17,7 +17,7 @@ use self::contents::Outline;
 pub use self::contents::{Contents, Login, guest_path};
 pub(crate) use self::delivery::Supplies;
 pub use self::pinning::{Pin, Upgrade};
-use crate::database::{Transaction, now, timestamp};
+use crate::database::{Transaction, lock, now, timestamp};
 use crate::request::is_word;
 use crate::{Caller, Control, Error, Result, Sandbox, Sealed};
 
@@ -25,6 +25,7 @@ const BASE: &str = "base";
 const MAX_ENVIRONMENTS: usize = 200;
 /// Older versions are erased once no sandbox is on them.
 const VERSIONS_KEPT: u32 = 20;
+const ALL: &str = "SELECT id, name, is_default, version, outline FROM environments WHERE owner = $1";
 
 #[derive(Clone)]
 pub struct Environment {
@@ -80,14 +81,10 @@ impl Environment {
         Ok(Self { id, is_default, version, outline, ..Self::new(owner, &name, uuid::Uuid::nil()) })
     }
 
-    /// All of an owner's, by name, with their rows held until the transaction ends.
+    /// All of an owner's, by name. Nobody else changes them until the transaction ends.
     async fn lock_all(transaction: &mut Transaction, owner: &str) -> Result<Vec<Self>> {
-        let rows: Vec<Row> = sqlx::query_as(
-            "UPDATE environments SET version = version WHERE owner = $1 RETURNING id, name, is_default, version, outline",
-        )
-        .bind(owner)
-        .fetch_all(&mut **transaction)
-        .await?;
+        lock(transaction, &format!("environments {owner}")).await?;
+        let rows: Vec<Row> = sqlx::query_as(ALL).bind(owner).fetch_all(&mut **transaction).await?;
         if rows.is_empty() {
             Self::base(owner).write(transaction).await?;
         }
@@ -144,8 +141,7 @@ impl Environment {
 
 impl Control {
     async fn environments_of(&self, owner: &str) -> Result<Vec<Environment>> {
-        let select = "SELECT id, name, is_default, version, outline FROM environments WHERE owner = $1";
-        Environment::from_rows(owner, sqlx::query_as(select).bind(owner).fetch_all(&self.database).await?)
+        Environment::from_rows(owner, sqlx::query_as(ALL).bind(owner).fetch_all(&self.database).await?)
     }
 
     /// Empty for a version that has been erased.

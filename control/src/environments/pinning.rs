@@ -5,8 +5,9 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::{BASE, Environment, Outline, Row};
+use super::{ALL, BASE, Environment, Outline, Row};
 use crate::change::Change;
+use crate::database::Dialect;
 use crate::{Caller, Control, Error, Launch, NewSandbox, Result, Sandbox, State, describe};
 
 const AT_ONCE: usize = 16;
@@ -96,14 +97,15 @@ impl Change {
             return Err(Error::conflict("no_env", message));
         }
         if needs_environment || named.is_some() || (launch.environment.is_some() && !self.no_env) {
-            let row: Option<Row> = sqlx::query_as(
-                "SELECT id, name, is_default, version, outline FROM environments \
-                 WHERE owner = $1 AND (name = $2 OR is_default = 1) ORDER BY is_default LIMIT 1",
-            )
-            .bind(self.owner.clone())
-            .bind(launch.environment.as_deref().unwrap_or_default().replace('\0', "?"))
-            .fetch_optional(&mut *self.transaction)
-            .await?;
+            let find = format!(
+                "{ALL} AND (name = $2 OR is_default = 1) ORDER BY is_default LIMIT 1{}",
+                Dialect::on(&self.transaction).keeping()
+            );
+            let row: Option<Row> = sqlx::query_as(sqlx::AssertSqlSafe(find))
+                .bind(self.owner.clone())
+                .bind(launch.environment.as_deref().unwrap_or_default().replace('\0', "?"))
+                .fetch_optional(&mut *self.transaction)
+                .await?;
             let found = Environment::from_rows(&self.owner, row.into_iter().collect())?.remove(0);
             if let Some(name) = named.filter(|&name| name != found.name) {
                 return Err(Error::invalid(

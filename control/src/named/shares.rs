@@ -41,7 +41,9 @@ fn bad_code() -> Error {
 }
 
 /// Counts a use, in the transaction that makes the sandbox, unless the code has been revoked by then.
-pub(super) async fn redeem(transaction: &mut Transaction, code: &str) -> Result<()> {
+pub(super) async fn redeem(transaction: &mut Transaction, named: &Named, code: &str) -> Result<()> {
+    let hold = sqlx::query("UPDATE named_snapshots SET id = id WHERE id = $1");
+    hold.bind(&named.id).execute(&mut **transaction).await?;
     let count = sqlx::query(
         "UPDATE shares SET uses = uses + 1, last_used_at = $2 WHERE hash = $1 AND revoked_at IS NULL",
     );

@@ -66,7 +66,7 @@ impl Seed {
 
     pub(crate) async fn give(&self, change: &mut Change) -> Result<()> {
         if let Some(code) = &self.code {
-            redeem(&mut change.transaction, code).await?;
+            redeem(&mut change.transaction, &self.named, code).await?;
         }
         if let Some(derived) = &self.derived {
             derived.give(change).await?;

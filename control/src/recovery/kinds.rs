@@ -8,7 +8,6 @@ use serde_json::{Map, Value};
 use sqlx::any::AnyRow;
 use sqlx::{AnyPool, AssertSqlSafe, Column, Executor, Row as _};
 
-use crate::database::Transaction;
 use crate::{Error, Result};
 
 /// In the order of a restore. The `id` of each table becomes an object's name, so it has to be random.
@@ -33,7 +32,7 @@ pub(super) struct Kind {
     pub(super) table: &'static str,
     condition: &'static str,
     /// Tables of rows that belong to it, each with the column that holds its id.
-    children: &'static [(&'static str, &'static str)],
+    pub(super) children: &'static [(&'static str, &'static str)],
 }
 
 pub(super) type Row = Map<String, Value>;
@@ -60,7 +59,7 @@ impl Kind {
 
     /// The record as of one instant, or `None` if there should be none.
     pub(super) async fn read(&self, database: &AnyPool, id: &str) -> Result<Option<Record>> {
-        let mut transaction = database.begin().await?;
+        let mut transaction = crate::database::instant(database).await?;
         let select = format!("SELECT * FROM {} WHERE id = $1 AND {}", self.table, self.condition);
         let row = sqlx::query(AssertSqlSafe(select)).bind(id).fetch_optional(&mut *transaction).await?;
         let Some(row) = row else { return Ok(None) };
@@ -88,47 +87,14 @@ impl Kind {
     pub(super) async fn note_all(&self, database: &AnyPool) -> Result<()> {
         let Self { table, condition, .. } = self;
         let note = format!(
-            "INSERT INTO outbox SELECT '{table}', id, 0 FROM {table} WHERE {condition} ON CONFLICT DO NOTHING"
+            "INSERT INTO outbox (kind, id, version) SELECT '{table}', id, 0 FROM {table} WHERE {condition} ON CONFLICT DO NOTHING"
         );
         Ok(database.execute(AssertSqlSafe(note)).await.map(drop)?)
-    }
-
-    /// Has each change put its record in the outbox, in the transaction that makes it. This is SQLite's dialect.
-    pub(super) async fn make_triggers(&self, transaction: &mut Transaction) -> Result<()> {
-        let kind = self.table;
-        for (table, column) in [(kind, "id")].iter().chain(self.children) {
-            let columns: Vec<String> = sqlx::query_scalar("SELECT name FROM pragma_table_info($1)")
-                .bind(*table)
-                .fetch_all(&mut **transaction)
-                .await?;
-            // A row is locked by an update that changes nothing.
-            let changed: Vec<_> =
-                columns.iter().map(|name| format!("OLD.\"{name}\" IS NOT NEW.\"{name}\"")).collect();
-            let changed = changed.join(" OR ");
-            for (event, row, when) in
-                [("insert", "NEW", "TRUE"), ("update", "NEW", &changed), ("delete", "OLD", "TRUE")]
-            {
-                let name = format!("record_{kind}_{table}_{event}");
-                // A table of children may serve several kinds.
-                let belongs = match *table == kind {
-                    true => "TRUE".into(),
-                    false => format!("EXISTS (SELECT 1 FROM {kind} WHERE id = {row}.{column})"),
-                };
-                let trigger = format!(
-                    "DROP TRIGGER IF EXISTS {name}; \
-                     CREATE TRIGGER {name} AFTER {event} ON {table} WHEN ({when}) AND {belongs} BEGIN \
-                     INSERT INTO outbox VALUES ('{kind}', {row}.{column}, random()) \
-                     ON CONFLICT (kind, id) DO UPDATE SET version = random(); END"
-                );
-                transaction.execute(sqlx::raw_sql(AssertSqlSafe(trigger))).await?;
-            }
-        }
-        Ok(())
     }
 }
 
 /// The schema has only text and whole numbers.
-fn to_json(row: &AnyRow) -> Result<Row> {
+pub(crate) fn to_json(row: &AnyRow) -> Result<Row> {
     let value = |at: usize| match row.try_get::<Option<i64>, _>(at) {
         Ok(number) => Ok(Value::from(number)),
         Err(_) => row.try_get::<Option<String>, _>(at).map(Value::from),

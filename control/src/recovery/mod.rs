@@ -4,12 +4,17 @@
 //! leaves only once the bucket has that change. So a crash or an outage delays a record and never loses it.
 //! Records are written in the background, between starts, or at once for a caller that waits.
 //!
+//! A host writes the records of its own changes, so one that is cut off from the bucket holds up no other. It locks
+//! a record from reading it until the bucket has it, so that two hosts' writes land in order.
+//!
 //! Each batch also writes the database's serial number to the bucket. A database with a lower one is an old
 //! backup, and may neither write records nor collect.
 
 mod kinds;
 mod restore;
+mod triggers;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +24,15 @@ use sqlx::AnyPool;
 use tokio::sync::{Mutex, Notify};
 
 use self::kinds::KINDS;
+pub(crate) use self::kinds::to_json;
 pub use self::restore::{Loss, Restored, restore};
+pub(crate) use self::triggers::make_triggers;
+use crate::database::{Dialect, lock};
 use crate::{Control, Error, Refusal, Result, describe};
 
 const SERIAL: &str = "serial";
-const BATCH: i64 = 512;
+/// PostgreSQL has room for 64 locks for each connection.
+const BATCH: i64 = 64;
 const AT_ONCE: usize = 32;
 /// Changes that nobody waits for are gathered for this long, and then wait for a lull in starts, up to a limit.
 const GATHER: Duration = Duration::from_secs(1);
@@ -34,9 +43,21 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 pub(crate) struct Recorder {
     store: Store,
     database: AnyPool,
+    host: String,
     wake: Notify,
-    /// Held while records are written. Says whether the database has been compared with the bucket.
-    turn: Mutex<bool>,
+    /// Held while records are written.
+    turn: Mutex<Turn>,
+}
+
+/// A kind, an id and a version.
+type Entry = (String, String, i64);
+
+#[derive(Default)]
+struct Turn {
+    /// Whether the database has been compared with the bucket.
+    compared: bool,
+    /// The batch that failed. Its locks may have gone before its writes landed, and another host may have cleared it.
+    doubtful: Vec<Entry>,
 }
 
 async fn bucket_serial(store: &Store) -> Result<Option<i64>> {
@@ -45,14 +66,6 @@ async fn bucket_serial(store: &Store) -> Result<Option<i64>> {
 
 async fn own_serial(database: &AnyPool) -> Result<i64> {
     Ok(sqlx::query_scalar("SELECT serial FROM recovery").fetch_one(database).await?)
-}
-
-pub(crate) async fn make_triggers(database: &AnyPool) -> Result<()> {
-    let mut transaction = database.begin().await?;
-    for kind in KINDS {
-        kind.make_triggers(&mut transaction).await?;
-    }
-    Ok(transaction.commit().await?)
 }
 
 /// Fails if the bucket has seen a later state of this database. Says whether it has any records.
@@ -74,7 +87,7 @@ pub(crate) async fn refuse_old_database(store: &Store, database: &AnyPool) -> Re
 impl Control {
     /// Refuses an old database, if the bucket answers, and takes up what an earlier daemon left unwritten.
     pub(crate) async fn begin_recording(self: &Arc<Self>) -> Result<()> {
-        match self.recorder.compare_once(&mut *self.recorder.turn.lock().await).await {
+        match self.recorder.compare_once(&mut self.recorder.turn.lock().await.compared).await {
             Err(Error::Store(error)) if error.kind() == ErrorKind::Unavailable => {}
             compared => compared?,
         }
@@ -88,11 +101,20 @@ impl Control {
         self.recorder.wake.notify_one();
     }
 
-    /// Returns once the bucket has every change that was committed before the call.
+    /// Returns once the bucket has every change that this host committed before the call.
     pub(crate) async fn recorded(&self) -> Result<()> {
+        self.record_changes(false).await
+    }
+
+    /// As [`Control::recorded`], for every host, dead ones too.
+    pub(crate) async fn recorded_all(&self) -> Result<()> {
+        self.record_changes(true).await
+    }
+
+    async fn record_changes(&self, of_all: bool) -> Result<()> {
         let recorder = self.recorder.clone();
         // In a task of its own: a write that was abandoned could land after a later one.
-        let written = tokio::spawn(async move { recorder.write_outbox().await }).await?;
+        let written = tokio::spawn(async move { recorder.write_outbox(of_all).await }).await?;
         written.inspect_err(|_| self.record_soon())
     }
 
@@ -121,7 +143,7 @@ impl Control {
             return Err(Error::conflict("records_unread", message));
         }
         refuse_old_database(&self.store, &self.database).await?;
-        self.recorded().await
+        self.recorded_all().await
     }
 
     pub(crate) async fn finish_recording(&self) {
@@ -148,8 +170,8 @@ impl Control {
 }
 
 impl Recorder {
-    pub(crate) fn new(store: Store, database: AnyPool) -> Arc<Self> {
-        Arc::new(Self { store, database, wake: Notify::new(), turn: Mutex::new(false) })
+    pub(crate) fn new(store: Store, database: AnyPool, host: String) -> Arc<Self> {
+        Arc::new(Self { store, database, host, wake: Notify::new(), turn: Mutex::default() })
     }
 
     async fn compare_once(&self, compared: &mut bool) -> Result<()> {
@@ -162,40 +184,50 @@ impl Recorder {
         Ok(())
     }
 
-    async fn write_outbox(&self) -> Result<()> {
-        let mut compared = self.turn.lock().await;
+    async fn write_outbox(&self, of_all: bool) -> Result<()> {
+        let turn = &mut *self.turn.lock().await;
         // One pass in order, so that it ends however fast changes come.
-        let mut after = (String::new(), String::new());
+        let mut after = (String::new(), String::new(), i64::MIN);
         loop {
-            let next =
-                "SELECT kind, id, version FROM outbox WHERE (kind, id) > ($1, $2) ORDER BY kind, id LIMIT $3";
-            let batch: Vec<(String, String, i64)> = sqlx::query_as(next)
-                .bind(&after.0)
-                .bind(&after.1)
-                .bind(BATCH)
-                .fetch_all(&self.database)
-                .await?;
-            let Some((kind, id, _)) = batch.last() else { return Ok(()) };
-            if !*compared {
-                self.compare_once(&mut compared).await?;
+            let next = "SELECT kind, id, version FROM outbox WHERE (kind, id, version) > ($1, $2, $3) \
+                        AND ($4 = 1 OR writer IN ('', $5)) ORDER BY kind, id, version LIMIT $6";
+            let next = sqlx::query_as(next).bind(&after.0).bind(&after.1).bind(after.2);
+            let batch: Vec<Entry> =
+                next.bind(i64::from(of_all)).bind(&self.host).bind(BATCH).fetch_all(&self.database).await?;
+            if batch.is_empty() && turn.doubtful.is_empty() {
+                return Ok(());
+            } else if !turn.compared {
+                self.compare_once(&mut turn.compared).await?;
                 continue;
             }
-            after = (kind.clone(), id.clone());
-            self.write_batch(&batch).await?;
-            if batch.len() < BATCH as usize {
-                return Ok(());
-            }
+            let last = batch.last().cloned().filter(|_| batch.len() == BATCH as usize);
+            self.store.still_owner().await?;
+            turn.doubtful.extend(batch);
+            turn.doubtful.sort();
+            turn.doubtful.dedup();
+            self.write_batch(&turn.doubtful).await?;
+            turn.doubtful.clear();
+            let Some(last) = last else { return Ok(()) };
+            after = last;
         }
     }
 
-    async fn write_batch(&self, batch: &[(String, String, i64)]) -> Result<()> {
-        self.store.still_owner().await?;
+    async fn write_batch(&self, batch: &[Entry]) -> Result<()> {
         let raise = sqlx::query_scalar("UPDATE recovery SET serial = serial + 1 RETURNING serial");
         let mut transaction = self.database.begin().await?;
         let serial: i64 = raise.fetch_one(&mut *transaction).await?;
         transaction.commit().await?;
 
-        let writes: Vec<_> = batch.iter().map(|(kind, id, _)| self.write_record(kind, id)).collect();
+        // In order, so that two hosts cannot deadlock. SQLite has one host, and no connection to spare.
+        let records: BTreeSet<_> = batch.iter().map(|(kind, id, _)| (kind, id)).collect();
+        let mut locks = None;
+        if Dialect::of(&self.database) == Dialect::Postgres {
+            let transaction = locks.insert(self.database.begin().await?);
+            for (kind, id) in &records {
+                lock(transaction, &format!("record {kind} {id}")).await?;
+            }
+        }
+        let writes: Vec<_> = records.iter().map(|(kind, id)| self.write_record(kind, id)).collect();
         // Every write runs to its end, whichever fails.
         let writes = stream::iter(writes).buffer_unordered(AT_ONCE).collect::<Vec<_>>();
         let serial = serial.to_string();
@@ -203,15 +235,13 @@ impl Recorder {
         stream::iter(written).try_collect::<()>().await?;
         marked?;
 
-        let mut transaction = self.database.begin().await?;
+        let mut transaction = match locks {
+            Some(transaction) => transaction,
+            None => self.database.begin().await?,
+        };
         for (kind, id, version) in batch {
             let done = sqlx::query("DELETE FROM outbox WHERE kind = $1 AND id = $2 AND version = $3");
-            if done.bind(kind).bind(id).bind(version).execute(&mut *transaction).await?.rows_affected() == 0 {
-                // It has changed again, and another host's newer record may be what was just overwritten.
-                let again = sqlx::query("INSERT INTO outbox VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-                again.bind(kind).bind(id).bind(version).execute(&mut *transaction).await?;
-                self.wake.notify_one();
-            }
+            done.bind(kind).bind(id).bind(version).execute(&mut *transaction).await?;
         }
         Ok(transaction.commit().await?)
     }

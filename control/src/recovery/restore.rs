@@ -17,7 +17,7 @@ use sqlx::{Acquire, AnyPool, AssertSqlSafe, Executor};
 use super::kinds::{KINDS, Kind, Record, Row};
 use super::{AT_ONCE, SERIAL, bucket_serial};
 use crate::catalog::SqlCatalog;
-use crate::database::{self, now};
+use crate::database::{self, Exclusive, now};
 use crate::{Config, Error, Result, Sandbox, State, describe, home};
 
 /// How often a read that finds damage is tried, since the damage may be the network's.
@@ -33,6 +33,8 @@ pub struct Restored {
     pub lost: Vec<Loss>,
     /// Where the home's former database and local store were put.
     pub set_aside: Option<PathBuf>,
+    /// The schema in which the former tables of a PostgreSQL database were put.
+    pub set_aside_schema: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -42,7 +44,7 @@ pub struct Loss {
 }
 
 /// Takes the bucket over and brings back what it records. `key` defaults to the home's. With `replace`, a home
-/// that is in use is set aside first. With `forget_lost`, records that cannot be read are deleted.
+/// or a database that has disks is set aside first. With `forget_lost`, records that cannot be read are deleted.
 pub async fn restore(
     config: &Config,
     key: Option<&Path>,
@@ -55,11 +57,35 @@ pub async fn restore(
         settings.key_file = key.into();
     }
     Store::restorable(&settings).await?;
-    let mut restored = Restored { set_aside: make_room(config, replace).await?, ..Restored::default() };
+    let name = now().strftime("before-restore-%Y%m%dT%H%M%S%.3f").to_string();
+    let mut restored = Restored::default();
+    let mut postgres = None;
+    if let Some(url) = &config.database {
+        let target = postgres.insert(Exclusive::take(config, url).await?);
+        target.migrate().await?;
+        if !replace && holds_disks(&target.pool).await? {
+            let message = format!(
+                "{url} has sandboxes or disks: restore into an empty database, or pass --replace to set them aside"
+            );
+            return Err(Error::conflict("database_in_use", message));
+        }
+    } else if !replace {
+        config.check_database()?;
+    }
+    restored.set_aside = make_room(config, replace, &name).await?;
     if let Some(key) = key {
         config.install_key(key)?;
     }
-    let database = database::open_sqlite(&config.home.database()).await?;
+    let database = match &postgres {
+        Some(target) => {
+            if target.identity().await?.is_some() {
+                target.set_aside(restored.set_aside_schema.insert(name)).await?;
+            }
+            target.adopt(config)?;
+            target.pool.clone()
+        }
+        None => database::open(config).await?,
+    };
     let store = Store::restore(settings, Arc::new(SqlCatalog::new(database.clone()))).await?;
     restored.take_in(&store, &database, forget_lost).await?;
     store.close().await;
@@ -68,42 +94,46 @@ pub async fn restore(
 }
 
 /// Moves the home's database and local store into a folder of their own.
-async fn make_room(config: &Config, replace: bool) -> Result<Option<PathBuf>> {
+async fn make_room(config: &Config, replace: bool, name: &str) -> Result<Option<PathBuf>> {
     let home = &config.home;
-    if !home.database().exists() && !home.store().exists() {
+    if !home.database().exists() && !home.store().exists() && !home.postgres_mark().exists() {
         return Ok(None);
     }
-    if !replace && home.database().exists() && holds_disks(&home.database()).await.unwrap_or(true) {
+    let in_use = async {
+        let database = database::open_sqlite(&home.database()).await?;
+        let found = holds_disks(&database).await;
+        database.close().await;
+        found
+    };
+    if !replace && home.database().exists() && in_use.await.unwrap_or(true) {
         let message = format!(
             "{} may have sandboxes or disks: restore into an empty home, or pass --replace to set them aside",
             home.path().display()
         );
         return Err(Error::conflict("home_in_use", message));
     }
-    let aside = home.path().join(now().strftime("before-restore-%Y%m%dT%H%M%S%.3f").to_string());
+    let aside = home.path().join(name);
     home::private_folder(&aside)?;
     let [log, index] = ["db-wal", "db-shm"].map(|extension| home.database().with_extension(extension));
     // The overlays go first, as they fit only the old database.
-    for path in [home.store(), home.database(), log, index] {
+    for path in [home.store(), home.database(), log, index, home.postgres_mark()] {
         let moved = std::fs::rename(&path, aside.join(path.file_name().unwrap_or_default()));
         home::if_present(moved).map_err(Error::file("setting aside", &path))?;
     }
     Ok(Some(aside))
 }
 
-async fn holds_disks(file: &Path) -> Result<bool> {
-    let database = database::open_sqlite(file).await?;
+async fn holds_disks(database: &AnyPool) -> Result<bool> {
     let mut found = false;
     for Kind { table, .. } in KINDS.iter().filter(|kind| !["accounts", "tokens"].contains(&kind.table)) {
         found |=
             database.fetch_optional(AssertSqlSafe(format!("SELECT 1 FROM {table} LIMIT 1"))).await?.is_some();
     }
-    database.close().await;
     Ok(found)
 }
 
 fn is_passing(error: &Error) -> bool {
-    matches!(error, Error::Store(error) if error.kind() == ErrorKind::Unavailable)
+    error.is_database_away() || matches!(error, Error::Store(error) if error.kind() == ErrorKind::Unavailable)
 }
 
 async fn tried<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
@@ -178,7 +208,7 @@ impl Restored {
         // What was just read need not be written back, but for the sandboxes that this has stopped.
         transaction.execute("DELETE FROM outbox").await?;
         for id in self.were_running.keys().filter(|id| crate::ids::is_sandbox(id)) {
-            sqlx::query("INSERT INTO outbox VALUES ('sandboxes', $1, 0)")
+            sqlx::query("INSERT INTO outbox (kind, id, version) VALUES ('sandboxes', $1, 0)")
                 .bind(id)
                 .execute(&mut *transaction)
                 .await?;

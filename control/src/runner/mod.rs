@@ -252,9 +252,9 @@ impl Runner {
         self.control.headroom.make_room();
         let mut transaction = self.control.database.begin().await?;
         for statement in [
+            "DELETE FROM sandboxes WHERE id = $1",
             "DELETE FROM snapshots WHERE sandbox = $1",
             "DELETE FROM labels WHERE sandbox = $1",
-            "DELETE FROM sandboxes WHERE id = $1",
         ] {
             sqlx::query(statement).bind(&self.id).execute(&mut *transaction).await?;
         }

@@ -3,7 +3,7 @@
 //! Both are gathered in memory and written together between starts, so that a request waits for no commit of
 //! theirs. A daemon that is killed loses the last few seconds, except of requests that were flushed.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 
 use super::keys::{DAY_MILLISECONDS, USAGE_DAYS};
 use super::{Caller, Role};
-use crate::database::now;
+use crate::database::{Dialect, now};
 use crate::lookup::Select;
 use crate::{Control, Page, Paging, Result, describe};
 
@@ -47,8 +47,8 @@ pub struct AuditEntry {
 #[derive(Default)]
 struct Waiting {
     entries: Vec<AuditEntry>,
-    /// By key: how many requests, and when the last was.
-    uses: HashMap<String, (i64, i64)>,
+    /// By key, which is the order in which every host holds their rows: how many requests, and when the last was.
+    uses: BTreeMap<String, (i64, i64)>,
 }
 
 #[derive(Default)]
@@ -139,7 +139,7 @@ impl Control {
             let forget = sqlx::query("DELETE FROM token_days WHERE token = $1 AND day <= $2").bind(key);
             forget.bind(day - USAGE_DAYS).execute(&mut *transaction).await?;
         }
-        let forget = sqlx::query("DELETE FROM audit WHERE created_at < $1");
+        let forget = sqlx::query(Dialect::on(&transaction).sweep("audit", "created_at < $1"));
         forget.bind(now().as_millisecond() - KEPT_DAYS * DAY_MILLISECONDS).execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
     }

@@ -12,7 +12,7 @@ use sqlx::AnyConnection;
 use super::billing::{DOLLAR, HOUR, Stretch, Wallet, month_end};
 use super::metering::{OPEN, UNIT_WEIGHT, size_named, weight};
 use super::{Caller, OwnerKind, Role};
-use crate::database::{now, timestamp};
+use crate::database::{lock, now, timestamp};
 use crate::units::format_size;
 use crate::{Control, Error, Refusal, Result, Sandbox, State, StopRequest};
 
@@ -132,6 +132,8 @@ impl Control {
         database: &mut AnyConnection,
         owner: &str,
     ) -> Result<Option<(Wallet, i64)>> {
+        // An owner with no wallet has no row to hold, and the caller may be about to make one or to add a seat.
+        lock(database, &format!("wallet {owner}")).await?;
         let Some(mut wallet) = hold(database, owner).await? else { return Ok(None) };
         let (_, running) = self.bring_up_to_date(database, owner, &mut wallet).await?;
         store(database, owner, &wallet).await?;

@@ -1,15 +1,18 @@
-//! A real S3 server on loopback, behind a proxy that counts requests and adds delay and faults.
+//! Real servers on loopback: PostgreSQL, and S3 behind a proxy that counts requests and adds delay and faults.
 //!
 //! Every client gets its endpoint and credentials from [`TestBucket::credentials`], so none has a reason to ask
 //! a metadata service or the real S3.
 
+mod postgres;
 mod proxy;
 mod seaweed;
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+pub use postgres::TestDatabase;
 pub use proxy::{Exchange, Fault, Proxy, Request};
 pub use seaweed::{BUCKET, S3Server};
 
@@ -22,6 +25,14 @@ pub fn tool(name: &str) -> PathBuf {
     let mut places = std::iter::once(own).chain(std::env::split_paths(&path)).map(|folder| folder.join(name));
     let missing = || panic!("{name} is not installed: run scripts/install-prerequisites test");
     places.find(|program| program.is_file()).unwrap_or_else(missing)
+}
+
+/// From below the range that the kernel hands out, so that it is not taken before a server binds it.
+fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || (10_000 + std::process::id() % 1200 * 16 + TAKEN.fetch_add(1, Ordering::Relaxed)) as u16;
+    let mut ports = std::iter::repeat_with(next).take(2000);
+    ports.find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()).expect("no port is free")
 }
 
 /// An empty prefix on the server that this process shares, with a proxy of its own.

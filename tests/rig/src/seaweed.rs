@@ -1,6 +1,6 @@
 //! SeaweedFS, listening on loopback only. It ends, and its folder goes, when this process does.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -27,12 +27,6 @@ pub struct S3Server {
     _keeper: Child,
 }
 
-/// Free ports from below the range that the kernel hands out, so that none is taken before the server binds it.
-fn free_ports() -> impl Iterator<Item = u16> {
-    let first = 10_000 + (std::process::id() % 1200) as u16 * 16;
-    (first..32_000).filter(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
-}
-
 impl S3Server {
     pub(crate) fn start() -> Self {
         let folder = tempfile::Builder::new().prefix("slipway-s3-").tempdir().unwrap().keep();
@@ -46,7 +40,7 @@ impl S3Server {
         let services = ["s3", "master", "volume", "filer"];
         let flags =
             services.into_iter().flat_map(|name| [format!("-{name}.port"), format!("-{name}.port.grpc")]);
-        let ports: Vec<_> = flags.zip(free_ports()).collect();
+        let ports: Vec<_> = flags.map(|flag| (flag, crate::free_port())).collect();
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, ports[0].1));
         // Its input closes however this process ends.
         let script = r#""$@" >log 2>&1 & cat; kill -9 $!; wait; rm -rf "$PWD""#;
