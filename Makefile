@@ -65,3 +65,9 @@ bench-network: build
 	scripts/install-prerequisites test
 	cargo build --release --workspace --example inside
 	scripts/bench-network
+
+# A start with the jail, beside one without.
+.PHONY: bench-jail
+bench-jail:
+	scripts/install-prerequisites run
+	cargo test --release --workspace --test jail-cost -- --nocapture

@@ -36,7 +36,7 @@ pub use client::{Launcher, Machine, Pending};
 pub use console::read_console;
 pub use error::Error;
 pub use machine::KERNEL_COMMAND_LINE;
-pub use process::main;
+pub use process::{main, main_without_jail};
 pub use protocol::{Exit, JailLayer, MAX_MEMORY_MIB, MAX_VCPUS, MIN_MEMORY_MIB, Shape, WorkingSet};
 
 /// The vsock port on which the guest's agent listens.

@@ -33,7 +33,8 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// The warm parent's part.
 pub(crate) struct Jail {
-    filter: Filter,
+    /// None only in [`Jail::absent`].
+    filter: Option<Filter>,
     proc: OwnedFd,
     namespaces: Result<()>,
     groups: Result<Groups>,
@@ -54,13 +55,18 @@ impl Jail {
     /// Moves this process, which must have one thread, to where its children start from.
     pub(crate) fn new() -> Result<Self> {
         let filter = Filter::new().during("compiling the seccomp filter")?;
-        let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-            .during("opening /proc")?;
+        let proc = open_proc()?;
         let none = Rlimit { current: Some(0), maximum: Some(0) };
         rustix::process::setrlimit(Resource::Core, none).during("turning off core dumps")?;
-        let groups = as_root(|| Groups::new().during("setting up control groups"));
+        let groups = Groups::new().during("setting up control groups");
         let namespaces = as_root(|| leave_the_host().during("entering namespaces"));
-        Ok(Self { filter, proc, namespaces, groups })
+        Ok(Self { filter: Some(filter), proc, namespaces, groups })
+    }
+
+    /// One that confines nothing, against which to measure the real one.
+    pub(crate) fn absent() -> Result<Self> {
+        let off = || Error::failed("not used", "there is no jail");
+        Ok(Self { filter: None, proc: open_proc()?, namespaces: Err(off()), groups: Err(off()) })
     }
 
     /// Forks. The parent, which must have one thread, keeps the jail; the child takes it out of `slot`.
@@ -106,6 +112,12 @@ impl Cell {
     /// Locks this process in. It must have one thread.
     pub(crate) fn close(self) -> Result<Layers> {
         let Jail { filter, proc, namespaces, groups } = self.jail;
+        // Where there is no control group, the scheduler can share a CPU between sessions.
+        rustix::process::setsid().during("starting a session")?;
+        let Some(filter) = filter else {
+            let off = || namespaces.clone();
+            return Ok(Layers { landlock: off(), user: off(), namespaces: off(), group: off() });
+        };
         let user = as_root(|| become_nobody(&proc).during("changing user"));
         drop((proc, groups));
         let landlock = forbid_paths();
@@ -137,7 +149,11 @@ impl Layers {
             ("Landlock", &self.landlock, "no access to any path"),
             ("unprivileged user", &self.user, "a user and a group for each machine"),
             ("namespaces", &self.namespaces, "an empty root, and no network, IPC or other process in sight"),
-            ("cgroup limits", &self.group, "equal shares of CPU, and a bound on threads"),
+            (
+                "cgroup limits",
+                &self.group,
+                "equal shares of CPU, equal weights on disks, and a bound on threads",
+            ),
         ];
         let describe = |(name, outcome, effect): (&str, &Result<()>, &str)| JailLayer {
             name: name.into(),
@@ -154,6 +170,10 @@ pub(crate) fn limit_memory(shape: Shape) -> Result<()> {
     let limit = Some(rustix::process::getrlimit(Resource::As).maximum.map_or(ours, |set| set.min(ours)));
     rustix::process::setrlimit(Resource::As, Rlimit { current: limit, maximum: limit })
         .during("limiting memory")
+}
+
+fn open_proc() -> Result<OwnedFd> {
+    rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).during("opening /proc")
 }
 
 fn as_root<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {

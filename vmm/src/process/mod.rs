@@ -22,10 +22,20 @@ use crate::protocol::{Fork, Launched, VERSION};
 ///
 /// Call it first thing in `main`: it forks and closes descriptors, so no other thread or open file may exist.
 pub fn main() -> ExitCode {
+    run(Jail::new)
+}
+
+/// As [`main`], with no jail. It is for the benchmark of the jail's cost, and `slipway` does not contain it.
+#[doc(hidden)]
+pub fn main_without_jail() -> ExitCode {
+    run(Jail::absent)
+}
+
+fn run(jail: fn() -> Result<Jail>) -> ExitCode {
     // SAFETY: this early, nothing in the process owns a descriptor. Any that is open was leaked by an ancestor,
     // and must not reach a machine.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-    match serve_launcher() {
+    match serve_launcher(jail) {
         Ok(()) | Err(slipway_ipc::Error::Closed) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: `vmm` is started by the daemon, with a channel as its input: {error}");
@@ -35,11 +45,11 @@ pub fn main() -> ExitCode {
 }
 
 /// Returns in the parent when the launcher has gone, and in a child when its machine is done.
-fn serve_launcher() -> Result<(), slipway_ipc::Error> {
+fn serve_launcher(jail: fn() -> Result<Jail>) -> Result<(), slipway_ipc::Error> {
     let (mut sender, mut receiver) = slipway_ipc::split(io::stdin().as_fd().try_clone_to_owned()?);
     let (Fork, kvm) = receiver.recv()?;
     sender.send(&VERSION, NO_DESCRIPTORS)?;
-    let (host, mut jail) = match descriptors(kvm).and_then(|[kvm]| prepare(kvm)) {
+    let (host, mut jail) = match descriptors(kvm).and_then(|[kvm]| prepare(kvm, jail)) {
         Ok((host, jail)) => (host, Some(jail)),
         Err(error) => loop {
             let (Fork, _) = receiver.recv()?;
@@ -61,7 +71,7 @@ fn serve_launcher() -> Result<(), slipway_ipc::Error> {
 }
 
 /// Does once what every machine would otherwise do for itself.
-fn prepare(kvm: OwnedFd) -> Result<(Host, Jail)> {
+fn prepare(kvm: OwnedFd, jail: fn() -> Result<Jail>) -> Result<(Host, Jail)> {
     let step = "preparing to fork machines";
     // Out of reach of the terminal's signals, and holding nothing of the launcher's but standard error.
     rustix::process::setsid().during(step)?;
@@ -80,7 +90,7 @@ fn prepare(kvm: OwnedFd) -> Result<(Host, Jail)> {
         unsafe { libc::_exit(128 + libc::SIGTERM) }
     }
     vmm_sys_util::signal::register_signal_handler(libc::SIGTERM, terminate).during(step)?;
-    Ok((Host::new(kvm)?, Jail::new()?))
+    Ok((Host::new(kvm)?, jail()?))
 }
 
 fn descriptors<T: From<OwnedFd>, const N: usize>(passed: Vec<OwnedFd>) -> Result<[T; N]> {

@@ -70,7 +70,6 @@ impl<'a> Server<'a> {
         client: &Receiver,
     ) -> Result<Self> {
         let step = "starting a machine's process";
-        rustix::process::setsid().during(step)?;
         rustix::stdio::dup2_stderr(io::stdout()).during(step)?;
         let log = console.clone();
         std::panic::set_hook(Box::new(move |panic| {

@@ -9,7 +9,7 @@ use std::thread;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 
-use super::*;
+use crate::jail::{Filter, forbid_paths};
 
 #[test]
 fn the_filter_leaves_only_what_was_passed() {
@@ -47,4 +47,15 @@ fn the_filter_leaves_only_what_was_passed() {
     let mut heard = String::new();
     peer.read_to_string(&mut heard).unwrap();
     assert_eq!(heard, "passed");
+}
+
+#[test]
+fn landlock_alone_forbids_every_path() {
+    if slipway_emulated_host::rerun_test_inside() {
+        return;
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().to_owned();
+    let jailed = thread::spawn(move || forbid_paths().map(|()| File::open(path).unwrap_err().kind()));
+    assert_eq!(jailed.join().unwrap(), Ok(ErrorKind::PermissionDenied));
 }
