@@ -144,7 +144,7 @@ impl Runner {
             None => self.control.store.attach(&self.incarnation, record.domain(), root).await?,
         };
         self.slot.set(|held| held.volume = Some((volume.clone(), self.epoch)));
-        let saving = || self.control.clone().keep_saving(self.slot.clone(), volume.clone());
+        let saving = || self.control.clone().tend(self.slot.clone(), volume.clone(), self.epoch);
         self.saver.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(saving())));
         Ok((volume, link))
     }
