@@ -32,6 +32,7 @@ impl Config {
             instance_credentials: self.settings.instance_credentials,
             proxy: self.settings.proxy.clone(),
             ca_file: self.settings.ca_file.clone(),
+            resolver: self.bucket_resolver(),
         };
         Ok(Bucket::open(location, variables_starting("AWS_"), &access)?)
     }

@@ -164,6 +164,7 @@ impl Config {
             proxy: proxy.clone(),
             ca_file: ca_file.clone(),
             mirror: mirror.clone(),
+            resolver: self.resolver(),
         };
         slipway_images::Images::new(&self.cache, settings)
     }

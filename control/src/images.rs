@@ -121,8 +121,7 @@ impl Control {
             let network = network.clone();
             async move { (operator && !is_metadata(to.ip())) || network.permits(to).await }.boxed()
         });
-        let device = slipway_emulated_host::uplink();
-        let pull = Pull { reference: reference.parse().map_err(refusal)?, credentials, permits, device };
+        let pull = Pull { reference: reference.parse().map_err(refusal)?, credentials, permits };
         let incoming = self.expect_image(caller, name, reference).await?;
         self.images.pull(pull, &incoming.folder.path().join(ARCHIVE), progress).await.map_err(refusal)?;
         Ok(incoming)

@@ -9,11 +9,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Command, Stdio};
 
+use reqwest::Url;
 use tempfile::NamedTempFile;
 
 use crate::Settings;
 use crate::error::{At, Error};
 use crate::progress::Task;
+use crate::socks::Socks;
 
 pub(crate) const SUITE: &str = "trixie";
 /// The users of a build cannot enter a `TMPDIR` that is this user's alone.
@@ -31,7 +33,7 @@ const PHASES: [(&str, &str, u8); 6] = [
 
 /// Extracts packages and their dependencies into a folder. None of their scripts run.
 pub(crate) fn extract(settings: &Settings, packages: &str, into: &Path, task: &Task) -> Result<Tools, Error> {
-    let (mut command, _authorities) = mmdebstrap(settings)?;
+    let (mut command, _kept) = mmdebstrap(settings)?;
     command
         .args(["--mode=chrootless", "--skip=check/chrootless", "--variant=extract", "--format=directory"])
         .args(["--aptopt=APT::Sandbox::User \"root\"", "--skip=setup/mknod", "--include", packages, SUITE])
@@ -49,7 +51,7 @@ pub(crate) fn install(
     task: &Task,
     consume: impl FnOnce(&mut ChildStdout) -> Result<(), Error> + Send,
 ) -> Result<(), Error> {
-    let (mut command, _authorities) = mmdebstrap(settings)?;
+    let (mut command, _kept) = mmdebstrap(settings)?;
     if !rustix::process::geteuid().is_root() {
         check_user_namespace()?;
         command.arg("--mode=unshare").env("TMPDIR", PUBLIC_TEMPORARY).current_dir("/");
@@ -71,18 +73,36 @@ fn check_user_namespace() -> Result<(), Error> {
     Err(Error::NoUserNamespace(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
 }
 
-/// The file must be kept until the command has run.
-fn mmdebstrap(settings: &Settings) -> Result<(Command, Option<NamedTempFile>), Error> {
+/// The second part must be kept until the command has run.
+fn mmdebstrap(settings: &Settings) -> Result<(Command, impl Sized), Error> {
     let mut command = Command::new("mmdebstrap");
     command.env("LC_ALL", "C.UTF-8").arg("--architectures=amd64");
-    if let Some(proxy) = &settings.proxy {
-        command.env("http_proxy", proxy).env("https_proxy", proxy);
+    let (proxy, socks) = tokio::runtime::Handle::current().block_on(proxy_for_apt(settings))?;
+    if let Some(proxy) = &proxy {
+        command.env("http_proxy", proxy).env("https_proxy", proxy).env("no_proxy", "localhost,127.0.0.1");
     }
     let authorities = settings.ca_file.as_deref().map(all_authorities).transpose()?;
     if let Some(file) = &authorities {
         command.arg(format!("--aptopt=Acquire::https::CaInfo \"{}\"", file.path().display()));
     }
-    Ok((command, authorities))
+    Ok((command, (authorities, socks)))
+}
+
+/// With the operator's name servers, apt must be left no name to look up.
+async fn proxy_for_apt(settings: &Settings) -> Result<(Option<String>, Option<Socks>), Error> {
+    if settings.resolver.servers.is_empty() {
+        return Ok((settings.proxy.clone(), None));
+    }
+    let Some(proxy) = &settings.proxy else {
+        let socks = Socks::start(settings.resolver.clone()).await.at("listening for", "apt")?;
+        return Ok((Some(format!("socks5h://{}", socks.address)), Some(socks)));
+    };
+    let mut proxy = Url::parse(proxy).map_err(io::Error::other).at("reading the setting", "proxy")?;
+    let host = proxy.host_str().unwrap_or_default();
+    let addresses = settings.resolver.look_up(host).await.at("looking up the proxy", host)?;
+    // It fails only for a URL that has no host, and then so has the lookup.
+    let _ = proxy.set_ip_host(addresses[0]);
+    Ok((Some(proxy.into()), None))
 }
 
 /// apt takes one file in place of the system's, and reads it as another user.

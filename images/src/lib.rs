@@ -16,6 +16,7 @@ mod oci;
 mod progress;
 mod reference;
 mod registry;
+mod socks;
 mod tree;
 
 use std::path::{Path, PathBuf};
@@ -54,6 +55,7 @@ pub struct Settings {
     pub ca_file: Option<PathBuf>,
     /// The URL of a Debian mirror. It also becomes the built-in images' apt source.
     pub mirror: Option<String>,
+    pub resolver: slipway_net::Resolver,
 }
 
 /// What an image's commands get unless they ask otherwise.

@@ -15,9 +15,9 @@ use reqwest::header::{ACCEPT, HeaderName, LOCATION, WWW_AUTHENTICATE};
 use reqwest::{Certificate, Client, Proxy, Response, StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use slipway_net::Resolver;
 use tokio::fs::File;
 use tokio::io::{AsyncWriteExt, BufWriter};
-use tokio::net::lookup_host;
 
 use crate::error::{At, Error, bad, shown};
 use crate::oci::{self, Digest, Manifest};
@@ -43,8 +43,6 @@ pub struct Pull {
     pub credentials: Option<Credentials>,
     /// Whether an address may be connected to.
     pub permits: Box<dyn Fn(SocketAddr) -> BoxFuture<'static, bool> + Send + Sync>,
-    /// The network device to bind sockets to.
-    pub device: Option<&'static str>,
 }
 
 #[derive(Clone)]
@@ -132,7 +130,7 @@ struct Registry {
 
 impl Registry {
     fn new(pull: Pull, settings: &Settings) -> Result<Self, Error> {
-        let vetted = Arc::new(Vetted::default());
+        let vetted = Arc::new(Vetted { resolver: settings.resolver.clone(), permitted: Mutex::default() });
         let mut client = Client::builder()
             .user_agent(concat!("slipway/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
@@ -140,7 +138,7 @@ impl Registry {
             .connect_timeout(SILENCE)
             .read_timeout(SILENCE)
             .no_proxy();
-        if let Some(device) = pull.device {
+        if let Some(device) = settings.resolver.device {
             client = client.interface(device);
         }
         if let Some(proxy) = settings.proxy.clone() {
@@ -218,14 +216,14 @@ impl Registry {
         if url.scheme() != "https" && self.pull.reference.repository.scheme() == "https" {
             return Err(Error::Registry(format!("the registry points to {host} without HTTPS")));
         }
-        let addresses = match lookup_host((host, port)).await {
+        let addresses = match self.vetted.resolver.look_up(host).await {
             Ok(addresses) => addresses,
             // Behind a proxy, often only the proxy can look names up.
             Err(_) if self.has_proxy && !reference::is_loopback(url) => return Ok(()),
             Err(error) => return Err(Error::Registry(format!("looking up {host}: {error}"))),
         };
         let mut permitted = Vec::new();
-        for address in addresses {
+        for address in addresses.into_iter().map(|ip| SocketAddr::new(ip, port)) {
             if (self.pull.permits)(address).await {
                 permitted.push(address);
             }
@@ -233,7 +231,7 @@ impl Registry {
         if permitted.is_empty() {
             return Err(Error::Registry(format!("the operator has not opened {host}:{port} to image pulls")));
         }
-        self.vetted.0.lock().expect("no holder panics").insert(host.to_owned(), permitted);
+        self.vetted.permitted.lock().expect("no holder panics").insert(host.to_owned(), permitted);
         Ok(())
     }
 
@@ -260,17 +258,20 @@ impl Registry {
 }
 
 /// Answers with the addresses that were permitted, since a second look-up could give others.
-#[derive(Default)]
-struct Vetted(Mutex<HashMap<String, Vec<SocketAddr>>>);
+struct Vetted {
+    resolver: Resolver,
+    permitted: Mutex<HashMap<String, Vec<SocketAddr>>>,
+}
 
 impl Resolve for Vetted {
     fn resolve(&self, name: Name) -> Resolving {
-        let vetted = self.0.lock().expect("no holder panics").get(name.as_str()).cloned();
+        let resolver = self.resolver.clone();
+        let vetted = self.permitted.lock().expect("no holder panics").get(name.as_str()).cloned();
         Box::pin(async move {
             let addresses = match vetted {
                 Some(addresses) => addresses,
                 // Only the operator's proxy.
-                None => lookup_host((name.as_str(), 0)).await?.collect(),
+                None => resolver.look_up(name.as_str()).await?.into_iter().map(|ip| (ip, 0).into()).collect(),
             };
             Ok(Box::new(addresses.into_iter()) as Addrs)
         })

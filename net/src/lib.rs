@@ -4,11 +4,14 @@
 //! into reads and writes on sockets. A [`Gateway`] runs in the daemon, trusts nothing that the stack says,
 //! and alone decides which sockets exist. `docs/network.md` gives the reasons.
 
+mod dns;
 mod gateway;
 mod link;
 mod network;
 mod policy;
 mod ranges;
+mod resolver;
+mod socket;
 mod stack;
 
 use std::net::Ipv4Addr;
@@ -17,6 +20,7 @@ pub use gateway::Gateway;
 pub use network::{Network, Outside, Settings};
 pub use policy::{InvalidRule, Policy, Rule};
 pub use ranges::{InvalidRange, Range};
+pub use resolver::Resolver;
 pub use stack::{Connections, Progress, ReceiveQueue, Stack};
 
 /// Every guest has the same one: no two share a link.

@@ -1,7 +1,7 @@
-//! The operator's side of the network: the settings, and the one place where outward sockets are made.
+//! The operator's side of the network: the settings, and which destinations they permit by which route.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -11,22 +11,22 @@ use base64::Engine;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Deserializer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use url::Url;
 
 use crate::ranges::{Class, classify};
-use crate::{Gateway, Policy, Range};
+use crate::socket::{self, Device};
+use crate::{Gateway, Policy, Range, Resolver};
 
 const HOST_ADDRESSES_AGE: Duration = Duration::from_secs(1);
 const SERVICE_ADDRESSES_AGE: Duration = Duration::from_secs(10);
-const KEEPALIVE: Duration = Duration::from_secs(120);
 const MAX_PROXY_REPLY: usize = 8192;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Where guests' lookups go. With none, to the servers in the host's `/etc/resolv.conf`.
+    /// Where lookups go. With none, to the servers in the host's `/etc/resolv.conf`.
     #[serde(deserialize_with = "name_servers")]
     pub dns: Vec<SocketAddr>,
     /// An HTTP proxy through which guests reach public addresses.
@@ -106,6 +106,7 @@ pub struct Network(Arc<Inner>);
 struct Inner {
     settings: Settings,
     outside: Outside,
+    resolver: Resolver,
     host: Cached,
     services: Vec<Cached>,
 }
@@ -113,7 +114,8 @@ struct Inner {
 impl Network {
     pub fn new(settings: Settings, outside: Outside) -> Self {
         let services = outside.services.iter().map(|_| Cached::default()).collect();
-        Self(Arc::new(Inner { settings, outside, host: Cached::default(), services }))
+        let resolver = Resolver { servers: settings.dns.clone(), device: outside.device };
+        Self(Arc::new(Inner { settings, outside, resolver, host: Cached::default(), services }))
     }
 
     /// Starts one sandbox's gateway on the current runtime. The descriptor is for its
@@ -140,17 +142,14 @@ impl Network {
     }
 
     async fn try_route(&self, to: SocketAddr) -> io::Result<Option<Route>> {
-        let Inner { settings, outside, host, services } = &*self.0;
+        let Inner { settings, outside, host, services, .. } = &*self.0;
         let list = async { tokio::task::spawn_blocking(outside.host_addresses).await? };
         let host = host.get(HOST_ADDRESSES_AGE, list).await?;
         let on_host = |ip: &IpAddr| ip.is_loopback() || host.contains(ip);
         for (service, cached) in
             outside.services.iter().zip(services).filter(|(service, _)| service.1 == to.port())
         {
-            let look_up = async {
-                Ok(tokio::net::lookup_host(service.clone()).await?.map(|found| found.ip()).collect())
-            };
-            let addresses = cached.get(SERVICE_ADDRESSES_AGE, look_up).await?;
+            let addresses = cached.get(SERVICE_ADDRESSES_AGE, self.addresses_of(&service.0)).await?;
             if addresses.iter().any(|ip| *ip == to.ip() || on_host(ip) && on_host(&to.ip())) {
                 return Ok(None);
             }
@@ -167,6 +166,19 @@ impl Network {
         })
     }
 
+    /// Both by the operator's servers, as the bucket is found, and by the system's, as the database is.
+    async fn addresses_of(&self, service: &str) -> io::Result<Vec<IpAddr>> {
+        let system = Resolver::default();
+        match tokio::join!(self.0.resolver.look_up(service), system.look_up(service)) {
+            (Err(error), Err(_)) => Err(error),
+            (own, system) => Ok([own, system].into_iter().flatten().flatten().collect()),
+        }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.0.outside.device
+    }
+
     pub(crate) async fn name_servers(&self) -> io::Result<Vec<SocketAddr>> {
         if !self.0.settings.dns.is_empty() {
             return Ok(self.0.settings.dns.clone());
@@ -176,46 +188,17 @@ impl Network {
         Ok(text.lines().filter_map(listed).collect())
     }
 
-    pub(crate) async fn udp(&self, to: SocketAddr) -> io::Result<UdpSocket> {
-        let any: IpAddr =
-            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let socket = UdpSocket::bind((any, 0)).await?;
-        if let Some(device) = self.0.outside.device {
-            socket.bind_device(Some(device.as_bytes()))?;
-        }
-        socket.connect(to).await?;
-        Ok(socket)
-    }
-
     pub(crate) async fn tcp(&self, to: SocketAddr, route: Route) -> io::Result<TcpStream> {
         match &self.0.settings.proxy {
             Some(proxy) if route == Route::Proxy => self.tunnel(proxy, to).await,
-            _ => self.direct(to).await,
+            _ => socket::tcp(self.device(), to).await,
         }
-    }
-
-    async fn direct(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        if let Some(device) = self.0.outside.device {
-            socket.bind_device(Some(device.as_bytes()))?;
-        }
-        // The guest has applied Nagle's rule already, and its own keep-alives go no further than the stack.
-        socket.set_nodelay(true)?;
-        socket.set_keepalive(true)?;
-        rustix::net::sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
-        socket.connect(to).await
     }
 
     /// Asks for the address that was checked, never for a name, which the proxy might resolve otherwise.
     async fn tunnel(&self, proxy: &Url, to: SocketAddr) -> io::Result<TcpStream> {
-        let authority = format!("{}:{}", proxy.host_str().unwrap_or_default(), proxy.port().unwrap_or(80));
-        let mut stream = Err(io::ErrorKind::NotFound.into());
-        for address in tokio::net::lookup_host(authority).await? {
-            if stream.is_err() {
-                stream = self.direct(address).await;
-            }
-        }
-        let mut stream = stream?;
+        let (host, port) = (proxy.host_str().unwrap_or_default(), proxy.port().unwrap_or(80));
+        let mut stream = self.0.resolver.connect(host, port).await?;
         let mut request = format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n");
         if !proxy.username().is_empty() {
             let login = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());

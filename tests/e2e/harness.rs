@@ -58,6 +58,7 @@ impl Host {
     }
 
     pub(crate) fn with_env(settings: &str, env: &[(&str, &str)]) -> Self {
+        crate::cache::fill();
         let folder =
             tempfile::Builder::new().prefix("e2e-").tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
         let home = folder.join("home");

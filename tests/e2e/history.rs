@@ -13,7 +13,7 @@ pub(crate) fn history(sandbox: &Sandbox) -> Vec<Value> {
     sandbox.host.json(&["snapshot", "ls", &sandbox.id]).as_array().unwrap().clone()
 }
 
-fn newest(sandbox: &Sandbox) -> String {
+pub(crate) fn newest(sandbox: &Sandbox) -> String {
     history(sandbox).last().unwrap()["id"].as_str().unwrap().into()
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bucket;
+mod cache;
 mod commands;
 mod copying;
 mod daemon;

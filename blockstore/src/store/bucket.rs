@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::client::DnsResolver;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{
@@ -35,6 +36,8 @@ pub struct Access {
     pub proxy: Option<String>,
     /// Certificate authorities in PEM, trusted beside the system's.
     pub ca_file: Option<PathBuf>,
+    /// Looks names up in place of the system.
+    pub resolver: Option<Arc<dyn DnsResolver>>,
 }
 
 impl Access {
@@ -44,6 +47,7 @@ impl Access {
         if let Some(proxy) = &self.proxy {
             client = client.with_proxy_url(proxy);
         }
+        client = self.resolver.iter().cloned().fold(client, ClientOptions::with_dns_resolver);
         let Some(file) = &self.ca_file else { return Ok(client) };
         let pem = std::fs::read(file).map_err(Error::file("reading certificate authorities from", file))?;
         let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());

@@ -18,7 +18,6 @@ async fn pull(reference: &str, password: Option<&str>, closed: Option<SocketAddr
         credentials: password
             .map(|password| Credentials { username: "user".into(), password: password.into() }),
         permits: Box::new(move |to| Box::pin(async move { to.ip().is_loopback() && Some(to) != closed })),
-        device: None,
     };
     let folder = tempfile::tempdir().unwrap();
     let archive = folder.path().join("archive");

@@ -22,8 +22,8 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use self::dns::Transport;
 use self::resolved::Resolved;
+use crate::dns::Transport;
 use crate::link::{Ends, FlowId, Reply, Request, VERSION};
 use crate::network::Route;
 use crate::{GATEWAY, MAX_FLOWS, Network, Policy};
@@ -337,7 +337,7 @@ impl Shared {
         self.pace().await;
         // An HTTP proxy carries no UDP, and the operator who set one does not want it bypassed.
         self.network.route(outward(ends.remote)).await.filter(|route| *route == Route::Direct)?;
-        let socket = Arc::new(self.network.udp(outward(ends.remote)).await.ok()?);
+        let socket = Arc::new(crate::socket::udp(self.network.device(), outward(ends.remote)).await.ok()?);
         let mut state = self.state.lock();
         let to = state.destination(ends.remote)?;
         if state.udp.len() >= MAX_UDP_FLOWS {

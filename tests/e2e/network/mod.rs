@@ -3,7 +3,9 @@
 
 mod containers;
 mod egress;
+mod flood;
 mod hosting;
+mod settings;
 mod ssh;
 mod workloads;
 
@@ -11,6 +13,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 
@@ -18,6 +21,8 @@ use crate::harness::{Host, Sandbox, text};
 
 /// Every name resolves to this, which stands for the host's loopback.
 const GATEWAY: [u8; 4] = [198, 19, 0, 1];
+
+const UNSAVED_MIB: u64 = 16;
 
 const CERTIFICATES: &str = "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
     $new -subj /CN=authority -keyout authority.key -out authority.pem
@@ -31,11 +36,14 @@ struct World {
     web_port: u16,
     /// A port of the host's loopback that guests may reach, for one test to accept on.
     spare: TcpListener,
+    /// Another, which takes whatever it is sent and counts it in [`SUNK`].
+    sink_port: u16,
 }
 
 static WORLD: LazyLock<World> = LazyLock::new(World::start);
 /// One `base` for the tests that neither stop it nor change its policy.
 static BASE: LazyLock<Sandbox<'static>> = LazyLock::new(|| WORLD.host.create("base", &[]));
+static SUNK: AtomicUsize = AtomicUsize::new(0);
 static QUERIES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 fn listen() -> (TcpListener, u16) {
@@ -61,20 +69,28 @@ impl World {
         let ((web, web_port), (spare, spare_port), (_, hosting_port)) = (listen(), listen(), listen());
         let files = site.clone();
         serve(web, move |stream| answer_http(stream, &files));
+        let (sink, sink_port) = listen();
+        serve(sink, |mut stream| {
+            let mut bytes = vec![0; 1 << 16];
+            loop {
+                SUNK.fetch_add(stream.read(&mut bytes).ok().filter(|&read| read > 0)?, Relaxed);
+            }
+        });
         host.configure(&format!(
             r#"ca_file = "authority.pem"
+            unsaved_limit = "{UNSAVED_MIB}M"
             [network]
             dns = ["127.0.0.1:{}"]
-            open = ["127.0.0.1:{web_port}", "127.0.0.1:{spare_port}", "127.0.0.1:{hosting_port}"]
+            open = ["127.0.0.1:{web_port}", "127.0.0.1:{spare_port}", "127.0.0.1:{sink_port}", "127.0.0.1:{hosting_port}"]
             closed = ["0.0.0.0/2", "64.0.0.0/3", "96.0.0.0/4", "112.0.0.0/5", "120.0.0.0/6", "124.0.0.0/7", "126.0.0.0/8", "128.0.0.0/1"]
             [hosting]
             domain = "sandboxes.test"
             listen = "127.0.0.1:{hosting_port}"
             certificate = "site.pem"
             key = "site.key""#,
-            name_server()
+            name_server(GATEWAY)
         ));
-        let world = Self { host, site, web_port, spare };
+        let world = Self { host, site, web_port, spare, sink_port };
         world.sh(&format!("cd home; {CERTIFICATES}"));
         world
     }
@@ -112,11 +128,11 @@ fn answer_http(stream: TcpStream, site: &Path) -> Option<()> {
     (&stream).write_all(&[format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n").into_bytes(), body].concat()).ok()
 }
 
-fn answer_dns(query: &[u8]) -> Vec<u8> {
+fn answer_dns(query: &[u8], address: [u8; 4]) -> Vec<u8> {
     QUERIES.lock().unwrap().push(query.to_vec());
     let question = &query[12..12 + query[12..].iter().position(|&byte| byte == 0).unwrap() + 5];
     let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4];
-    [&query[..2], &[0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0], question, &record, &GATEWAY].concat()
+    [&query[..2], &[0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0], question, &record, &address].concat()
 }
 
 /// How many queries have had this label.
@@ -124,21 +140,22 @@ fn queries_for(label: &str) -> usize {
     QUERIES.lock().unwrap().iter().filter(|query| text(query).contains(label)).count()
 }
 
-fn name_server() -> u16 {
+/// Gives every name the same address.
+fn name_server(address: [u8; 4]) -> u16 {
     let both = |(tcp, port)| Some((tcp, UdpSocket::bind(("127.0.0.1", port)).ok()?, port));
     let (tcp, udp, port) = std::iter::repeat_with(listen).find_map(both).unwrap();
-    serve(tcp, |mut stream| {
+    serve(tcp, move |mut stream| {
         let mut length = [0; 2];
         stream.read_exact(&mut length).ok()?;
         let mut query = vec![0; u16::from_be_bytes(length).into()];
         stream.read_exact(&mut query).ok()?;
-        let reply = answer_dns(&query);
+        let reply = answer_dns(&query, address);
         stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).ok()
     });
     thread::spawn(move || {
         let mut query = [0; 512];
         while let Ok((length, from)) = udp.recv_from(&mut query) {
-            udp.send_to(&answer_dns(&query[..length]), from).unwrap();
+            udp.send_to(&answer_dns(&query[..length], address), from).unwrap();
         }
     });
     port
