@@ -18,8 +18,9 @@ lint:
 	scripts/install-prerequisites lint
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets -- -D warnings
-	target/tools/python/bin/ruff check tests/sdk
-	target/tools/python/bin/ruff format --check tests/sdk
+	target/tools/python/bin/ruff check tests/sdk tests/dashboard
+	target/tools/python/bin/ruff format --check tests/sdk tests/dashboard
+	cd api/dashboard && biome ci --error-on-warnings && tsc
 	shellcheck .ci/run images/recipes/*.sh $$(grep -rlE '^#!.*sh$$' scripts)
 
 # Starts, commands and stops. SLIPWAY_BENCH_FIRECRACKER names a Firecracker binary to compare with.

@@ -34,6 +34,8 @@ const TABLE: &[(&str, &[&str])] = &[
             "GET /me anywhere",
             "GET /caller-address anywhere",
             "GET /daemon anywhere",
+            "POST /dashboard/tickets anywhere",
+            "POST /dashboard/sign-out anywhere",
             "GET /deletion-operations/_ anywhere",
         ],
     ),
@@ -47,6 +49,7 @@ const TABLE: &[(&str, &[&str])] = &[
         "sandbox.read",
         &[
             "GET /sandboxes see anywhere",
+            "GET /changes anywhere",
             "GET S see",
             "GET S/wait see",
             "GET S/stops/_ see",
@@ -62,6 +65,7 @@ const TABLE: &[(&str, &[&str])] = &[
         "exec",
         &[
             "POST S/exec",
+            "GET S/exec",
             "POST S/commands",
             "GET S/commands/_",
             "DELETE S/commands/_",

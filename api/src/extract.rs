@@ -6,6 +6,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 use slipway_control::Paging;
+use slipway_control::units::format_size;
 
 use crate::error::{ApiError, Result};
 use crate::wire::CONFIRM_HEADER;
@@ -19,15 +20,18 @@ pub(crate) type Api = axum::extract::State<std::sync::Arc<slipway_control::Contr
 pub(crate) type Who = axum::Extension<slipway_control::Caller>;
 
 /// A JSON body. An empty one is `{}`, which is how Boat's clients send a request without fields.
-pub(crate) struct Body<T>(pub(crate) T);
+/// A route that takes no token sets a small `MOST`.
+pub(crate) struct Body<T, const MOST: usize = MAX_BODY>(pub(crate) T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned, S: Sync, const MOST: usize> FromRequest<S> for Body<T, MOST> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes: Bytes = axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(|error| {
-            let message =
-                format!("the body could not be read (it may have at most {} MiB): {error}", MAX_BODY >> 20);
+        let bytes: Bytes = axum::body::to_bytes(request.into_body(), MOST).await.map_err(|error| {
+            let message = format!(
+                "the body could not be read (it may have at most {}): {error}",
+                format_size(MOST as u64)
+            );
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
         })?;
         let parsed = axum::Json::from_bytes(if bytes.is_empty() { b"{}" } else { &bytes });

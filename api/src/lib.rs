@@ -4,6 +4,7 @@
 //! OpenAPI document is generated from them.
 
 mod access;
+mod dashboard;
 mod error;
 mod extract;
 pub mod hosting;
@@ -17,3 +18,5 @@ pub use server::serve;
 
 /// The start of every route's path.
 pub const BASE_PATH: &str = "/api/v1";
+/// Where a browser finds the dashboard.
+pub const DASHBOARD_PATH: &str = "/dashboard/";

@@ -50,6 +50,7 @@ pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<(
         })
         .layer(middleware::from_fn_with_state(app.clone(), admit))
         .with_state(app);
+    let router = crate::dashboard::around(router);
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let server = axum::serve(listener, router.into_make_service_with_connect_info::<std::net::SocketAddr>())
         .with_graceful_shutdown(stopped.clone().cancelled_owned());

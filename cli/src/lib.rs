@@ -8,6 +8,7 @@ mod client;
 mod copy;
 mod create;
 mod daemon;
+mod dashboard;
 mod disk;
 mod doctor;
 mod environment;
@@ -113,6 +114,8 @@ enum Verb {
     Daemon(daemon::Daemon),
     /// Print shell lines that point Boat's clients at this daemon
     Connect(daemon::Connect),
+    /// Open the dashboard in a browser, signed in
+    Dashboard(dashboard::Dashboard),
     #[command(flatten)]
     Teams(teams::Teams),
     /// Check that this machine can run sandboxes
@@ -158,6 +161,7 @@ impl Verb {
             Self::Serve(verb) => verb.run().await?,
             Self::Daemon(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,
+            Self::Dashboard(verb) => verb.run().await?,
             Self::Teams(verb) => verb.run().await?,
             Self::Bench(verb) => verb.run().await?,
             Self::Completions { shell } => {

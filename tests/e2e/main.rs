@@ -6,6 +6,7 @@ mod cache;
 mod commands;
 mod copying;
 mod daemon;
+mod dashboard;
 mod disks;
 mod environments;
 mod guest;

@@ -6,7 +6,12 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[track_caller]
 pub(crate) fn pytest(host: &Host, subject: &str) {
-    let file = format!("{ROOT}/tests/sdk/test_{subject}.py");
+    pytest_in(host, "sdk", subject);
+}
+
+#[track_caller]
+pub(crate) fn pytest_in(host: &Host, folder: &str, subject: &str) {
+    let file = format!("{ROOT}/tests/{folder}/test_{subject}.py");
     let arguments = ["-B", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", &file];
     let mut python = host.program(format!("{ROOT}/target/tools/python/bin/python"), &arguments);
     python.env("TESTED_BINARY", BINARY).env("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1").env("no_proxy", "*");

@@ -1,17 +1,21 @@
 //! `exec`: joins an upgraded connection to a command. Each direction has its own back-pressure, and a
 //! connection that closes hangs the command up.
 
+use std::io;
 use std::time::Duration;
 
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::ws::{Message, WebSocketUpgrade};
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures::{SinkExt, StreamExt};
-use hyper::upgrade::Upgraded;
+use bytes::{Bytes, BytesMut};
+use futures::{Sink, SinkExt, Stream, StreamExt, TryStreamExt, future};
 use hyper_util::rt::TokioIo;
+use slipway_control::Commanded;
 use slipway_guest_agent::client::{self, Event, Input, Output};
 use slipway_guest_agent::protocol::{Command, Program, Stdin, WindowSize};
-use tokio_util::codec::{FramedRead, FramedWrite};
+use tokio_util::codec::{Decoder, Encoder, FramedRead, FramedWrite};
 use utoipa_axum::routes;
 
 use super::Routes;
@@ -26,8 +30,12 @@ const FAREWELL: Duration = Duration::from_secs(60);
 /// While a command leaves its input unread, only an empty frame can show that the client has gone.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 
+/// For a WebSocket to say what it wants run.
+const FIRST_MESSAGE: Duration = Duration::from_secs(60);
+const MAX_MESSAGE: usize = 8 << 20;
+
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(exec))
+    Routes::new().routes(routes!(exec, exec_in_browser))
 }
 
 impl From<Window> for WindowSize {
@@ -46,6 +54,74 @@ async fn exec(control: Api, caller: Who, Path(id): Path<String>, mut request: Re
     }
     let upgrade = hyper::upgrade::on(&mut request);
     let Body(request) = Body::<ExecRequest>::from_request(request, &()).await?;
+    let (process, running) = start(control, caller, &id, request).await?;
+    tokio::spawn(async move {
+        if let Ok(connection) = upgrade.await {
+            let (from, to) = tokio::io::split(TokioIo::new(connection));
+            running
+                .join(FramedRead::new(from, Frames::default()), FramedWrite::new(to, Frames::default()))
+                .await;
+        }
+    });
+    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, headers, [(PROCESS_HEADER, process)]).into_response())
+}
+
+/// The same for a browser, as a WebSocket with the subprotocols `slipway-exec` and `bearer.TOKEN`. The first message
+/// is the request's JSON, and each one after it is one frame.
+#[utoipa::path(get, path = "/sandboxes/{sandboxId}/exec", params(("sandboxId" = String, Path)),
+    responses((status = 101)))]
+async fn exec_in_browser(
+    control: Api,
+    caller: Who,
+    Path(id): Path<String>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Result<Response> {
+    let upgrade = upgrade.map_err(|refusal| {
+        ApiError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", refusal.body_text())
+    })?;
+    let upgrade = upgrade.protocols([PROTOCOL]).max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE);
+    Ok(upgrade.on_upgrade(async move |socket| {
+        let (to, from) = socket.split();
+        let mut to = to.sink_map_err(io::Error::other).with(|frame: Frame| {
+            let mut bytes = BytesMut::new();
+            future::ready(
+                Frames::default().encode(frame, &mut bytes).map(|()| Message::Binary(bytes.freeze())),
+            )
+        });
+        let mut from = from.map_err(io::Error::other).try_filter_map(|message| {
+            let is_data = matches!(message, Message::Text(_) | Message::Binary(_));
+            future::ok(is_data.then(|| message.into_data()))
+        });
+        let Ok(Some(Ok(first))) = tokio::time::timeout(FIRST_MESSAGE, from.next()).await else { return };
+        let started = match serde_json::from_slice(&first) {
+            Ok(request) => start(control, caller, &id, request).await,
+            Err(error) => Err(ApiError::invalid("invalid_json", error.to_string())),
+        };
+        let decode = |bytes: io::Result<Bytes>| {
+            Frames::default()
+                .decode(&mut bytes?.into())?
+                .ok_or_else(|| io::Error::other("a frame was cut short"))
+        };
+        match started {
+            Ok((_, running)) => running.join(from.map(decode), to).await,
+            // A page cannot read why an upgrade was refused, so this comes as a frame.
+            Err(error) => drop(to.send(Frame::Error(error.problem())).await),
+        }
+    }))
+}
+
+/// A command that has started, and whose streams lead nowhere yet.
+struct Running {
+    control: Api,
+    caller: Who,
+    input: Input,
+    output: Output,
+    _commanded: Commanded,
+}
+
+/// Gives the command's number too.
+async fn start(control: Api, caller: Who, id: &str, request: ExecRequest) -> Result<(String, Running)> {
     let program = if request.argv.is_empty() { Program::Login } else { Program::Argv(request.argv) };
     let command = Command {
         timeout: request.kill_after_milliseconds.map(Duration::from_millis),
@@ -53,25 +129,26 @@ async fn exec(control: Api, caller: Who, Path(id): Path<String>, mut request: Re
         terminal: request.terminal.map(Into::into),
         ..super::commands::checked(program, request.user, request.cwd, request.env)?
     };
-    let (guest, commanded) = control.guest_for_command(&caller, &id).await?;
+    let (guest, _commanded) = control.guest_for_command(&caller, id).await?;
     let (started, input, output) = guest.agent()?.exec(command).await?;
-    tokio::spawn(async move {
-        if let Ok(connection) = upgrade.await {
-            tokio::select! {
-                () = relay(connection, input, output) => {}
-                () = control.0.lapsed(caller.0) => {}
-            }
-        }
-        drop(commanded);
-    });
-    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
-    Ok((StatusCode::SWITCHING_PROTOCOLS, headers, [(PROCESS_HEADER, started.id.to_string())]).into_response())
+    Ok((started.id.to_string(), Running { control, caller, input, output, _commanded }))
 }
 
-async fn relay(connection: Upgraded, mut input: Input, mut output: Output) {
-    let (from, to) = tokio::io::split(TokioIo::new(connection));
-    let (mut from, mut to) =
-        (FramedRead::new(from, Frames::default()), FramedWrite::new(to, Frames::default()));
+impl Running {
+    async fn join(self, from: impl Stream<Item = io::Result<Frame>> + Unpin, to: impl Sink<Frame> + Unpin) {
+        tokio::select! {
+            () = relay(from, to, self.input, self.output) => {}
+            () = self.control.0.lapsed(self.caller.0) => {}
+        }
+    }
+}
+
+async fn relay(
+    mut from: impl Stream<Item = io::Result<Frame>> + Unpin,
+    mut to: impl Sink<Frame> + Unpin,
+    mut input: Input,
+    mut output: Output,
+) {
     let probe = tokio::sync::Notify::new();
     let inward = async {
         while let Some(Ok(frame)) = from.next().await {
@@ -105,10 +182,10 @@ async fn relay(connection: Upgraded, mut input: Input, mut output: Output) {
                 Err(error) => Frame::Error(ApiError::from(error).problem()),
             };
             let last = matches!(frame, Frame::Exit(_) | Frame::Error(_));
-            match to.send(frame).await {
-                Ok(()) if last => return tokio::time::sleep(FAREWELL).await,
-                Ok(()) => {}
-                Err(_) => return,
+            if to.send(frame).await.is_err() {
+                return;
+            } else if last {
+                return tokio::time::sleep(FAREWELL).await;
             }
         }
     };

@@ -5,6 +5,7 @@ mod command_log;
 mod commands;
 mod copy;
 mod daemon;
+mod dashboard;
 mod detached;
 mod disk_images;
 mod disks;
@@ -31,7 +32,7 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::server::App;
 
 /// The paths that anyone may call.
-pub(crate) const TOKENLESS: [&str; 2] = ["/openapi.json", "/transfers"];
+pub(crate) const TOKENLESS: [&str; 3] = ["/openapi.json", "/dashboard/sign-in", "/transfers"];
 
 type Routes = OpenApiRouter<App>;
 
@@ -51,6 +52,7 @@ pub(crate) fn all() -> Routes {
         .merge(unsupported::routes())
         .merge(copy::routes())
         .merge(daemon::routes())
+        .merge(dashboard::routes())
         .merge(disk_images::routes())
         .merge(disks::routes())
         .merge(environments::routes())

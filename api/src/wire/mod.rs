@@ -3,6 +3,7 @@
 mod command_log;
 mod commands;
 mod daemon;
+mod dashboard;
 mod disks;
 mod environments;
 pub mod exec;
@@ -17,6 +18,7 @@ pub mod teams;
 pub use command_log::*;
 pub use commands::*;
 pub use daemon::*;
+pub use dashboard::*;
 pub use disks::*;
 pub use environments::*;
 pub use files::*;

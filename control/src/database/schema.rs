@@ -20,6 +20,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("teams", include_str!("../../migrations/teams.sql")),
     ("named", include_str!("../../migrations/named.sql")),
     ("environments", include_str!("../../migrations/environments.sql")),
+    ("sign_ins", include_str!("../../migrations/sign_ins.sql")),
 ];
 
 /// Each comes after those that it refers to.

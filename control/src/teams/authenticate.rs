@@ -90,7 +90,9 @@ impl Control {
     }
 
     async fn read_identity(&self, hash: &str, generation: u64) -> Result<Identity> {
-        let find = "SELECT id, account, scope, expires_at FROM tokens WHERE hash = $1 AND revoked_at IS NULL";
+        let find = "SELECT id, account, scope, expires_at FROM tokens WHERE hash = $1 AND revoked_at IS NULL \
+            UNION ALL SELECT id, account, scope, sign_ins.expires_at FROM sign_ins JOIN tokens ON tokens.hash = key_hash \
+            WHERE sign_ins.hash = $1 AND ticket_expires_at IS NULL AND revoked_at IS NULL";
         let found: Option<(String, String, String, Option<i64>)> =
             sqlx::query_as(find).bind(hash).fetch_optional(&self.database).await?;
         let (key, account, scope, expires_at) =

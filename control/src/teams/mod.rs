@@ -8,10 +8,12 @@ mod audit;
 mod authenticate;
 mod billing;
 mod caller;
+mod changes;
 mod delivery;
 mod keys;
 mod metering;
 mod orgs;
+mod sign_in;
 mod wallets;
 mod webhooks;
 
@@ -25,6 +27,7 @@ pub use caller::{Access, Caller, Need, Seen, Sharing, Target};
 pub use keys::{ACTIONS, DEFAULT_KEY_DAYS, EVERYTHING, Key, Lifetime, MAX_KEY_DAYS, PRESETS, Scope};
 pub use metering::{UsageRow, multiplier};
 pub use orgs::{Member, Membership, Role};
+pub use sign_in::Secret;
 pub use wallets::{Standing, Terms};
 pub use webhooks::{Webhook, WebhookChange, WebhookEvent};
 
@@ -34,6 +37,7 @@ use crate::{Control, Error, Refusal, Result, Sandbox, State};
 #[derive(Default)]
 pub(crate) struct Teams {
     known: authenticate::Known,
+    changes: changes::Changes,
     journal: audit::Journal,
     meter: metering::Meter,
     deliveries: tokio::sync::Notify,
@@ -83,6 +87,7 @@ impl Control {
     }
 
     pub(crate) fn follow_up(self: &Arc<Self>, aftermath: Aftermath, sandbox: &Sandbox) {
+        self.announce_change(&sandbox.owner);
         if aftermath.metered {
             self.teams.meter.changed.notify_one();
         }

@@ -6,13 +6,14 @@ use serde_json::{Value, json};
 use super::User;
 use crate::harness::{eventually, shared};
 
-const TOKENLESS: &[&str] = &["GET /openapi.json", "GET /transfers", "PUT /transfers"];
+const TOKENLESS: &[&str] =
+    &["GET /openapi.json", "GET /transfers", "PUT /transfers", "POST /dashboard/sign-in"];
 /// The name is of something new, in the caller's own account.
 const NAMES_ITS_OWN: &[&str] = &["PUT /images/{name}", "POST /images/{name}/pull", "PUT /disks/{disk}/image"];
 const OPERATORS: &[&str] = &["/store", "/daemon/", "/wallets", "/accounts"];
 /// Reads that a read-only key may not make, as they show secrets or take more than a look.
 const NOT_MERE_READS: &[&str] =
-    &["/environments", "/secrets", "/webhooks", "/audit", "/api-keys/", "/command", "/host"];
+    &["/environments", "/secrets", "/webhooks", "/audit", "/api-keys/", "/command", "/exec", "/host"];
 
 #[test]
 fn no_route_lets_the_wrong_caller_through() {
@@ -113,7 +114,9 @@ fn no_route_lets_the_wrong_caller_through() {
             expect("an expired key", &expired, None, &|status, _| status == 401);
 
             let is_operators = OPERATORS.iter().any(|start| template.starts_with(start));
-            let only_reads = (method == "GET" || template.ends_with("/download-url"))
+            let only_reads = (method == "GET"
+                || template.ends_with("/download-url")
+                || template.starts_with("/dashboard/"))
                 && !is_operators
                 && !NOT_MERE_READS.iter().any(|part| template.contains(part));
             // That it finds them also shows that the targets are real.
