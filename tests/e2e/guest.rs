@@ -57,3 +57,10 @@ fn containers_that_were_running_come_back_in_a_fork() {
     let states = sandbox.fork().sh(&format!("docker inspect -f '{format}' plain temporary unstarted"));
     assert_eq!(states, "true no false\ntrue no true\nfalse no false");
 }
+
+#[test]
+fn a_held_program_that_is_the_command_itself_runs_once_services_are_up() {
+    let host = shared();
+    let sandbox = host.create("base", &[]);
+    assert_eq!(sandbox.verb("exec", &["--", "systemctl", "is-active", "multi-user.target"]), "active");
+}
