@@ -17,6 +17,8 @@ use crate::{Control, Error, Refusal, Result, Sandbox, State, StopRequest, descri
 const START_COST: u64 = 64 * MIB;
 /// The fastest that guests fill memory, in bytes a second. It sets how soon to look again.
 const FILL_RATE: f64 = (8 * GIB) as f64;
+const SHORTEST_ROUND: Duration = Duration::from_millis(10);
+const LONGEST_ROUND: Duration = Duration::from_secs(5);
 pub(crate) const PRESSURE: &str = "the host was running out of memory";
 
 /// The starts that are under way, and when one last began or ended.
@@ -95,7 +97,15 @@ impl Control {
             }
             let headroom =
                 self.relieve().await.inspect_err(|error| tracing::error!("{}", describe(error))).unwrap_or(0);
-            tokio::time::sleep(Duration::from_secs_f64((headroom as f64 / FILL_RATE).clamp(0.01, 5.0))).await;
+            let round = Duration::from_secs_f64(headroom as f64 / FILL_RATE);
+            tokio::time::sleep(round.clamp(SHORTEST_ROUND, LONGEST_ROUND)).await;
+        }
+    }
+
+    /// Returns when the last quarter of what [`Control::relieve`] defends is all that is left.
+    pub(crate) async fn memory_runs_out(&self) {
+        while self.memory.available().is_ok_and(|available| available >= self.memory_reserve() / 8) {
+            tokio::time::sleep(SHORTEST_ROUND).await;
         }
     }
 

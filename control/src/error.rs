@@ -48,6 +48,8 @@ pub enum Error {
     Silent { task: &'static str, seconds: u64 },
     #[error("the guest's last writes do not fit on the host: No space left on device")]
     HostFull,
+    #[error("the guest went on taking memory, and the host had none left")]
+    Insatiable,
     #[error("the machine ended: {0}")]
     Ended(slipway_vmm::Exit),
     #[error("using saved memory")]

@@ -162,6 +162,7 @@ impl Runner {
         let frozen = tokio::select! {
             frozen = guest.ask("freeze its file system", FREEZE_LIMIT, |agent| agent.freeze()) => frozen,
             error = hung => Err(error),
+            () = self.control.memory_runs_out(), if stop.reason == PRESSURE => Err(Error::Insatiable),
             () = out_of_space(volume) => return Err(Error::HostFull),
         };
         let paused = guest.machine.pause().await;

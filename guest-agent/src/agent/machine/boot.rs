@@ -159,7 +159,7 @@ fn make_cgroups() -> Result<Cgroups> {
     set(&format!("{CGROUP}/cgroup.subtree_control"), "+cpu +pids")?;
     set(&format!("{commands}/cgroup.subtree_control"), "+pids")?;
     set(&format!("{CGROUP}/agent/cgroup.procs"), "0")?;
-    set(&format!("{CGROUP}/cpu.weight"), "10000")?;
+    set(&format!("{CGROUP}/agent/cpu.weight"), "1000")?;
     let limit =
         |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
     let tasks = ["threads-max", "pid_max"].into_iter().filter_map(limit).min().unwrap_or(32_768);

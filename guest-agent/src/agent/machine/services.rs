@@ -141,6 +141,10 @@ impl Startup {
     /// Returns when the init has finished starting.
     pub(super) fn follow(self) -> Result {
         let Self { notifications, gate } = self;
+        // Commands come first during the boot. With more weight, or for longer, a busy one would starve the
+        // kernel's own threads, which carry the host's requests and write to the disk.
+        let weight = format!("{CGROUP}/cpu.weight");
+        log(set(&weight, "500"));
         let deadline = Instant::now() + LONGEST_HOLD;
         let (mut held, mut is_up) = (Vec::new(), false);
         while !is_up {
@@ -158,12 +162,13 @@ impl Startup {
             is_up = !fds[0].revents().is_empty() && says_ready(&notifications)?;
         }
         IS_HOLDING.store(false, Relaxed);
+        // Closing it lets every held program run.
         drop(gate);
+        log(set(&weight, "100"));
         while !is_up {
             is_up = says_ready(&notifications)?;
         }
-        // Commands came first during the boot; from now on they share with services.
-        set(&format!("{CGROUP}/cpu.weight"), "100")
+        Ok(())
     }
 }
 
