@@ -1,5 +1,6 @@
 //! What is measured. In each round both sides do the same work, one after the other, on a settled host.
 
+mod idle;
 mod running;
 mod starts;
 
@@ -52,6 +53,8 @@ pub(super) enum Group {
     Disk,
     /// Host memory for each of 50 idle sandboxes
     Memory,
+    /// How often an idle sandbox's VMM and agent wake up
+    Idle,
     /// Resume after the host's block cache is emptied, which slows other sandboxes too
     Cold,
 }
@@ -151,6 +154,7 @@ impl Work {
                 Group::Base => self.base().await,
                 Group::Disk => self.disk().await,
                 Group::Memory => self.memory().await,
+                Group::Idle => self.wake_ups().await,
                 Group::Cold => self.cold().await,
             };
             if let Err(error) = outcome {
@@ -224,6 +228,14 @@ impl Work {
 
     async fn resumed(&self, id: &str) -> Result<String> {
         self.ours.post(id, "resume").await.map(|()| id.into())
+    }
+
+    /// Firecracker's equal of a spare, which has run its shell once before it is needed.
+    async fn peer_pool(&self) -> Result<()> {
+        let Some(peer) = &self.peer else { return Ok(()) };
+        self.ours.spares(true).await?;
+        let waiting = greet(peer.restore().await?).await?;
+        end(self.time(Row::PeerPool, greet(waiting)).await).await
     }
 
     async fn peer_restore(&self) -> Result<()> {

@@ -1,19 +1,15 @@
 //! The groups that measure running sandboxes, and putting them away.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
-use slipway_control::HostMemory;
 
-use super::{COMMAND, SANDBOXES, Work, end, greet, greeted, peer_failed};
+use super::{COMMAND, Work, end, greet, greeted, peer_failed};
+use crate::Result;
 use crate::bench::Shape;
 use crate::bench::ours::Ours;
 use crate::bench::report::Row;
 use crate::client::Call;
-use crate::{Error, Result};
 
 const TEN_MIB: &str = "head -c 10485760 /dev/urandom > unsaved";
-const IDLE: usize = 50;
 
 impl Work {
     pub(super) async fn exec(&self) -> Result<()> {
@@ -47,13 +43,11 @@ impl Work {
                 let id = busy(request).await?;
                 self.time(row, self.ours.put_away(&id, "stop")).await;
             }
-            self.make(
-                Row::ForkRunning,
-                true,
-                &["sandboxes", &busy(&self.minimal).await?, "fork"],
-                &json!({}),
-            )
-            .await?;
+            for (row, spares) in [(Row::ForkRunning, true), (Row::ForkRunningNoSpares, false)] {
+                self.make(row, spares, &["sandboxes", &busy(&self.minimal).await?, "fork"], &json!({}))
+                    .await?;
+            }
+            self.peer_pool().await?;
             self.ours.clear_up().await?;
             if let Some(peer) = &self.peer {
                 let vm = peer.boot(self.plan.shape, "Sync", true).await?;
@@ -133,34 +127,5 @@ impl Work {
             }
         }
         Ok(())
-    }
-
-    pub(super) async fn memory(&self) -> Result<()> {
-        if !self.plan.beside_daemon {
-            return Err(Error::Usage("it has to be measured on the daemon's host".into()));
-        }
-        let available = async || {
-            // Guests report the pages that they have freed two seconds later.
-            tokio::time::sleep(Duration::from_secs(4)).await;
-            Result::<f64>::Ok(HostMemory::find()?.available()? as f64 / f64::from(1 << 20))
-        };
-        self.warm_up(&self.minimal).await?;
-        self.ours.spares(false).await?;
-        let before = available().await?;
-        for _ in 0..IDLE {
-            self.greet(self.ours.make(SANDBOXES, &self.minimal).await?).await?;
-        }
-        self.ours.spares(true).await?;
-        let each = (before - available().await?) / IDLE as f64;
-        self.report.borrow_mut().add(Row::Memory, Ok(each));
-        self.ours.clear_up().await?;
-        let Some(peer) = &self.peer else { return Ok(()) };
-        let (before, mut vms) = (available().await?, Vec::new());
-        for _ in 0..IDLE {
-            vms.push(greet(peer.restore().await?).await?);
-        }
-        let each = (before - available().await?) / IDLE as f64;
-        self.report.borrow_mut().add(Row::PeerMemory, Ok(each));
-        end(vms).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{try_join, try_join_all};
 use serde_json::json;
 use slipway_api::wire::Goal;
 
@@ -23,12 +23,7 @@ impl Work {
             self.make(Row::CreateNoSpares, false, SANDBOXES, &self.minimal).await?;
             self.peer_restore().await?;
             self.make(Row::Create, true, SANDBOXES, &self.minimal).await?;
-            if let Some(peer) = &self.peer {
-                self.ours.spares(true).await?;
-                // Like a spare, it has run its shell once before it is needed.
-                let waiting = greet(peer.restore().await?).await?;
-                end(self.time(Row::PeerPool, greet(waiting)).await).await?;
-            }
+            self.peer_pool().await?;
         }
         Ok(())
     }
@@ -51,6 +46,7 @@ impl Work {
             self.make(Row::NamedNoSpares, false, SANDBOXES, &from).await?;
             self.peer_restore().await?;
             self.make(Row::Named, true, SANDBOXES, &from).await?;
+            self.peer_pool().await?;
         }
         Ok(())
     }
@@ -65,6 +61,8 @@ impl Work {
                 self.ours.put_away(&id, "stop").await?;
                 self.make(fork, spares, &["sandboxes", &id, "fork"], &json!({})).await?;
             }
+            self.peer_restore().await?;
+            self.peer_pool().await?;
             if let Some(peer) = &self.peer
                 && let Some(vm) = self
                     .time(Row::PeerBoot, async {
@@ -81,10 +79,13 @@ impl Work {
     pub(super) async fn cold(&self) -> Result<()> {
         let id = self.stopped().await?;
         for () in self.rounds(true) {
-            self.ours.client.post(&["store", "evict"]).call().await?;
-            self.start(Row::ResumeCold, true, self.resumed(&id)).await?;
-            self.ours.client.wait(&id, Goal::Hydrated).await?;
-            self.ours.put_away(&id, "stop").await?;
+            for (row, spares) in [(Row::ResumeCold, true), (Row::ResumeColdNoSpares, false)] {
+                self.ours.client.post(&["store", "evict"]).call().await?;
+                self.start(row, spares, self.resumed(&id)).await?;
+                self.ours.client.wait(&id, Goal::Hydrated).await?;
+                self.ours.put_away(&id, "stop").await?;
+            }
+            self.peer_pool().await?;
         }
         Ok(())
     }
@@ -98,13 +99,24 @@ impl Work {
                 self.time(row, try_join_all((0..BURST).map(one))).await;
                 self.ours.clear_up().await?;
             }
-            // It ends only when the spares that it used up are back.
-            self.time(Row::Series, async { in_turn(one).await.and(self.ours.spares(true).await) }).await;
-            self.ours.clear_up().await?;
+            for (row, spares) in [(Row::Series, true), (Row::SeriesNoSpares, false)] {
+                self.ours.spares(spares).await?;
+                // It ends only when the spares that it used up are back.
+                self.time(row, async { in_turn(one).await.and(self.ours.spares(spares).await) }).await;
+                self.ours.clear_up().await?;
+            }
             if let Some(peer) = &self.peer {
                 let one = async |_| greet(peer.restore().await?).await;
                 end(self.time(Row::PeerBurst, try_join_all((0..BURST).map(one))).await.unwrap_or_default())
                     .await?;
+                let pooled = self.ours.daemon.spares_per_template.min(BURST);
+                let pool = try_join_all((0..pooled).map(one)).await?;
+                let all = try_join(
+                    try_join_all(pool.into_iter().map(greet)),
+                    try_join_all((pooled..BURST).map(one)),
+                );
+                let (pool, rest) = self.time(Row::PeerBurstPool, all).await.unwrap_or_default();
+                end(pool.into_iter().chain(rest)).await?;
                 end(self.time(Row::PeerSeries, in_turn(one)).await.unwrap_or_default()).await?;
             }
         }
@@ -123,6 +135,7 @@ impl Work {
                 self.make(large, spares, SANDBOXES, &default).await?;
                 self.make(small, spares, SANDBOXES, &self.minimal).await?;
             }
+            self.peer_pool().await?;
         }
         Ok(())
     }
@@ -135,6 +148,9 @@ impl Work {
         for () in self.rounds(false) {
             self.make(Row::CreateSecrets, true, SANDBOXES, &full).await?;
             self.make(Row::CreateBare, true, SANDBOXES, &bare).await?;
+            self.make(Row::CreateSecretsNoSpares, false, SANDBOXES, &full).await?;
+            self.make(Row::CreateBareNoSpares, false, SANDBOXES, &bare).await?;
+            self.peer_pool().await?;
         }
         Ok(())
     }
@@ -147,17 +163,23 @@ impl Work {
         self.warm_up(&base).await?;
         self.warm_up(&self.minimal).await?;
         services().await?;
+        self.ours.clear_up().await?;
         let mut disk = None;
         if let Some(peer) = &self.peer {
             disk = Some(peer.firecracker.disk("base.ext4", true).await.map_err(peer_failed)?);
         }
         for () in self.rounds(true) {
-            self.ours.clear_up().await?;
-            self.make(Row::CreateBase, true, SANDBOXES, &base).await?;
-            self.make(Row::Create, true, SANDBOXES, &self.minimal).await?;
-            self.ours.spares(true).await?;
-            self.time(Row::Services, services()).await;
-            self.ours.clear_up().await?;
+            for (spares, from_base, from_minimal, to_services) in [
+                (true, Row::CreateBase, Row::Create, Row::Services),
+                (false, Row::CreateBaseNoSpares, Row::CreateNoSpares, Row::ServicesNoSpares),
+            ] {
+                self.make(from_base, spares, SANDBOXES, &base).await?;
+                self.make(from_minimal, spares, SANDBOXES, &self.minimal).await?;
+                self.ours.spares(spares).await?;
+                self.time(to_services, services()).await;
+                self.ours.clear_up().await?;
+            }
+            self.peer_pool().await?;
             if let (Some(peer), Some(disk)) = (&self.peer, &disk) {
                 let boot = async {
                     let vm = peer
