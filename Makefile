@@ -12,7 +12,7 @@ build:
 
 test:
 	scripts/install-prerequisites test
-	cargo test --release --workspace --no-fail-fast -- --test-threads 3
+	scripts/run-tests
 
 lint:
 	scripts/install-prerequisites lint

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io::Write;
 use std::ops::Deref;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -13,6 +14,8 @@ use serde_json::Value;
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_slipway");
 /// Each size costs a boot the first time, so tests keep to this one.
 pub(crate) const SIZE: [&str; 4] = ["--cpus", "1", "--memory", "1G"];
+/// In seconds. A program that hangs is ended by SIGALRM, and fails its test.
+const LONGEST_PROGRAM: u32 = 600;
 
 static SHARED: LazyLock<Host> = LazyLock::new(|| Host::new(""));
 static TURNS: RwLock<()> = RwLock::new(());
@@ -87,6 +90,11 @@ impl Host {
     pub(crate) fn program(&self, program: impl AsRef<OsStr>, args: &[&str]) -> Command {
         let mut command = isolated(program, &self.env);
         command.args(args).current_dir(&self.folder).stdin(Stdio::null());
+        #[expect(unsafe_code, reason = "an alarm outlasts exec, and is not passed on to a daemon")]
+        // SAFETY: `alarm` may be called between a fork and an exec.
+        unsafe {
+            command.pre_exec(|| Ok(_ = libc::alarm(LONGEST_PROGRAM)));
+        }
         command
     }
 
@@ -323,7 +331,11 @@ impl<'a> Sandbox<'a> {
 impl Drop for Sandbox<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("console of {}:\n{}", self.id, text(&self.host.run(&["logs", &self.id]).stdout));
+            let look = "ps -eo pid,stat,time,wchan:20,args | grep -v ' \\['; journalctl -qp warning -n 10";
+            let inside = ["exec", &self.id, "--user", "root", "--timeout", "30s", "--", "sh", "-c", look];
+            for args in [&["logs", &self.id], &inside[..]] {
+                eprintln!("{} of {}:\n{}", args[0], self.id, text(&self.host.run(args).stdout));
+            }
         }
         self.host.run(&["delete", &self.id, "--yes"]);
     }

@@ -1,5 +1,6 @@
 """These run against a daemon with no hypervisor."""
 
+import functools
 import inspect
 import json
 import re
@@ -26,6 +27,13 @@ def test_what_slipway_lacks_answers_501(connection, http):
         url = connection[0] + re.sub(r"{\w+}", "x", path)
         reply = http.request(method, url, headers={"Authorization": f"Bearer {connection[1]}"})
         assert (reply.status_code, ErrorEnvelope.from_json(reply.text).code) == (501, "not_implemented"), path
+
+
+def test_every_reference_leads_somewhere(document):
+    pointers = set(re.findall(r'"\$ref": "#/([^"]+)"', json.dumps(document)))
+    assert pointers
+    for pointer in pointers:
+        assert functools.reduce(dict.get, pointer.split("/"), document), pointer
 
 
 def test_generated_requests_get_no_500_and_no_reply_that_breaks_the_document(document, connection, tmp_path):

@@ -53,16 +53,3 @@ fn describe() -> Value {
     }
     document
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_reference_leads_somewhere() {
-        let document = super::describe();
-        let text = document.to_string();
-        for rest in text.split("\"$ref\":\"#").skip(1) {
-            let pointer = rest.split('"').next().unwrap();
-            assert!(document.pointer(pointer).is_some(), "{pointer}");
-        }
-    }
-}
