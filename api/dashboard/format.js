@@ -31,7 +31,7 @@ export function bytes(count) {
 
 /** @param {number} count */
 export function milliseconds(count) {
-  return count >= 10_000 ? `${short(count / 1000)} s` : `${count.toFixed(1)} ms`;
+  return count >= 1000 ? `${short(count / 1000)} s` : `${count.toFixed(count < 100 ? 1 : 0)} ms`;
 }
 
 /** @param {number} seconds */

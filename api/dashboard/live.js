@@ -20,6 +20,9 @@ import { oneLine, path, sentence, visible } from "./format.js";
 /** In milliseconds: the least time between loads, the time while something moves, and the time after a failure. */
 const [PACE, MOVING, RETRY] = [250, 1000, 2000];
 
+/** A page that takes longer than this to load does not leave the last one in its place. */
+const SLOW = 500;
+
 /** @type {{draw(): void, load(): Promise<void>, end: AbortController, key?: string} | undefined} */
 let current;
 let pages = 0;
@@ -78,6 +81,7 @@ export async function show(page) {
   current?.end.abort();
   current = { draw, load, end, key };
   main.setAttribute("aria-busy", "true");
+  if (isNew) setTimeout(() => answered || end.signal.aborted || render(main, h("p.empty.muted", {}, "Loading…")), SLOW);
   if (!page.live) return load();
 
   /** @type {string | undefined} */

@@ -61,7 +61,7 @@ function drawBar() {
         {},
         orgs.length > 1 && owners,
         h("span.muted", {}, viewer && name(viewer.user.login)),
-        h("button.quiet", { onclick: help }, "Keys"),
+        h("button.quiet", { onclick: help }, "Shortcuts"),
         h("button.quiet", { onclick: () => signOut().catch(complain) }, "Sign out"),
       ),
     ],
@@ -115,7 +115,7 @@ function help() {
   /** @type {[string, import("./dom.js").View][]} */
   const sections = SECTIONS.map(({ title, key }) => [title, press("g", key)]);
   ask({
-    title: "Keys",
+    title: "Shortcuts",
     body: facts([
       ...sections,
       ["Filter", press("/")],

@@ -19,6 +19,7 @@
  * @property {boolean} snapshots
  * @property {boolean} memorySaved
  * @property {string | null} environment
+ * @property {number | null} environmentVersion
  * @property {string | null} setupStatus
  * @property {string | null} setupError
  * @property {string | null} storedUpTo

@@ -41,7 +41,8 @@ def browser():
     assert program, "`scripts/install-prerequisites test` installs Chromium"
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+        with playwright.chromium.launch(executable_path=program, args=FLAGS) as browser:
+            yield browser
 
 
 @pytest.fixture

@@ -109,7 +109,8 @@ def test_a_sandbox_with_hostile_names_from_its_creation_to_its_deletion(page, us
     expect(button(actions, "Resume")).to_be_focused()
     button(page, "Save as…").click()
     page.keyboard.type("golden\n")
-    page.get_by_role("status").get_by_role("link", name="golden").click()
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    page.get_by_role("link", name="Named snapshots").click()
     button(page.get_by_role("row").filter(has_text="golden"), "New sandbox").click()
     page.get_by_role("dialog").get_by_label("Name").fill("third")
     confirm(page, "Create")
@@ -142,6 +143,7 @@ def test_the_terminal_runs_a_shell_less_top_and_nano(page, user, signed_in):
         return row.first
 
     def enter(line):
+        expect(rows.filter(has=page.locator(".cursor"))).to_have_text(re.compile(r"[$#]\s+$"))
         keys.insert_text(line)
         keys.press("Enter")
 
@@ -150,7 +152,6 @@ def test_the_terminal_runs_a_shell_less_top_and_nano(page, user, signed_in):
         shows(f"^rows {rows.count()}$")
         expect(rows.nth(0)).to_have_text(re.compile(r"^\s+<>$"))
 
-    shows(r"\$")
     expect_size()
     before = rows.count()
     page.locator(".terminal").evaluate("terminal => { terminal.style.height = '400px' }")

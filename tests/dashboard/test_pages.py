@@ -99,7 +99,7 @@ def test_every_page_is_reached_by_keys(page, slipway):
         expect(page.get_by_text(content)).to_be_visible()
         expect(page).to_have_title(f"{title} · slipway")
     page.keyboard.press("?")
-    expect(page.get_by_role("dialog", name="Keys")).to_be_visible()
+    expect(page.get_by_role("dialog", name="Shortcuts")).to_be_visible()
     page.keyboard.press("Escape")
     page.keyboard.press("/")
     expect(page.get_by_role("searchbox")).to_be_focused()

@@ -3,7 +3,7 @@
 /** @import { Line } from "../diff.js" */
 /** @import { Page } from "../live.js" */
 /** @import { Change, Tree } from "../types.js" */
-import { get } from "../api.js";
+import { get, identity } from "../api.js";
 import { diff } from "../diff.js";
 import { h } from "../dom.js";
 import { bytes, path, sentence } from "../format.js";
@@ -24,6 +24,9 @@ const SIGNS = { added: "+", removed: "−", changed: "~", same: " ", gap: "⋯" 
 
 /** @type {Comparison | undefined} kept while its files are opened */
 let last;
+identity.addEventListener("change", () => {
+  last = undefined;
+});
 
 /**
  * @param {string} before

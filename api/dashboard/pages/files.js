@@ -3,7 +3,7 @@
 /** @import { View } from "../dom.js" */
 /** @import { Page } from "../live.js" */
 /** @import { Entry, Tree } from "../types.js" */
-import { get, Problem, request } from "../api.js";
+import { get, identity, Problem, request } from "../api.js";
 import { complain } from "../dialog.js";
 import { h } from "../dom.js";
 import { bytes, path, sentence } from "../format.js";
@@ -106,6 +106,9 @@ function preview(snapshot, entry, contents) {
 
 /** @type {{key: string, listed: Tree, search: ReturnType<typeof filter>} | undefined} kept while its files are opened */
 let last;
+identity.addEventListener("change", () => {
+  last = undefined;
+});
 
 /**
  * @param {string} snapshot

@@ -141,7 +141,10 @@ function details(sandbox) {
       ["Forked from", sandbox.forkedFrom && sandboxLink(sandbox.forkedFrom)],
       ["Host", sandbox.host && h("span.mono", {}, sandbox.host)],
       ["Network", [network.mode, network.allow.length > 0 && `, allowing ${network.allow.join(", ")}`]],
-      ["Environment", sandbox.environment && name(sandbox.environment)],
+      [
+        "Environment",
+        sandbox.environmentVersion && name(`${sandbox.environment}, version ${sandbox.environmentVersion}`),
+      ],
       ["Setup", sandbox.setupStatus],
       ["Labels", Object.keys(sandbox.labels).length > 0 && h("span.chips", {}, labels(sandbox.labels))],
     ]),

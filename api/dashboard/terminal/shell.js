@@ -61,8 +61,9 @@ class Shell {
   #receive(frame) {
     const [kind, payload] = [frame[HEADER - 1], frame.subarray(HEADER)];
     if (kind === STDOUT || kind === STDERR) return this.view.write(payload);
-    const { exitCode, message } = JSON.parse(new TextDecoder().decode(payload));
-    this.end(kind === EXIT ? `The shell exited with ${exitCode}.` : sentence(message));
+    const { exitCode, code, message } = JSON.parse(new TextDecoder().decode(payload));
+    if (kind === EXIT) this.end(`The shell exited with ${exitCode}.`);
+    else this.end(code === "machine_not_running" ? "The sandbox stopped or restarted." : sentence(message));
   }
 
   /** @param {string} how */
