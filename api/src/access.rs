@@ -21,6 +21,7 @@ use crate::error::{ApiError, Result};
 const MAX_URI: usize = 16 << 10;
 const ORG_HEADER: &str = "x-boat-org";
 const OPERATOR: &str = "operator";
+const MONITOR: &str = "monitor";
 const ANY_KEY: &str = "any";
 
 /// An action, then its routes. `S` is a sandbox, and `_` any parameter. After a route may come:
@@ -201,12 +202,14 @@ const TABLE: &[(&str, &[&str])] = &[
             "POST /webhooks/_/rotate",
         ],
     ),
+    (MONITOR, &["GET /daemon/health", "GET /daemon/metrics"]),
     (
         OPERATOR,
         &[
             "GET /daemon/jail",
             "POST /daemon/stop",
             "PUT /daemon/spares",
+            "PUT /daemon/edition",
             "GET /store",
             "POST /store/check",
             "POST /store/gc",
@@ -276,7 +279,7 @@ impl Rule {
     }
 
     fn is_audited(self) -> bool {
-        !matches!(self.action, ANY_KEY | "sandbox.read" | "account.read")
+        !matches!(self.action, ANY_KEY | MONITOR | "sandbox.read" | "account.read")
     }
 }
 

@@ -8,6 +8,7 @@ mod dashboard;
 mod error;
 mod extract;
 pub mod hosting;
+mod observe;
 mod reply;
 mod routes;
 mod server;

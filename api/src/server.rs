@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{FromRef, Request, State};
@@ -10,6 +10,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
+use futures::FutureExt;
 use slipway_control::{Control, ids};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -67,8 +68,8 @@ async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next
     let id = ids::hex::<12>("req_");
     let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
     let request_id = id.clone();
+    let observed = crate::observe::Observed::begin(&control, &request);
     let answer = async move {
-        let began = Instant::now();
         access::check_uri(request.uri())?;
         if request.uri().path().strip_prefix(BASE_PATH).is_some_and(|path| routes::TOKENLESS.contains(&path))
         {
@@ -92,11 +93,10 @@ async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next
         if changes {
             control.record_soon();
         }
-        tracing::debug!(status = response.status().as_u16(), took = ?began.elapsed());
         Ok::<_, ApiError>(response)
     };
-    let task =
-        tokio::spawn(REQUEST_ID.scope(id.clone(), async { answer.await.into_response() }.instrument(span)));
+    let answer = async { answer.await.into_response() }.inspect(|response| observed.end(response.status()));
+    let task = tokio::spawn(REQUEST_ID.scope(id.clone(), answer.instrument(span)));
     let mut response = task.await.unwrap_or_else(|error| {
         REQUEST_ID
             .sync_scope(id.clone(), || ApiError::from(slipway_control::Error::from(error)).into_response())

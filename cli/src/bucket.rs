@@ -5,11 +5,10 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use slipway_blockstore::ErrorKind;
-use slipway_control::home::{read_if_present, variable};
+use slipway_control::home::read_if_present;
 use slipway_control::units::format_size;
 use slipway_control::{Config, Restored, describe};
 
-use crate::doctor::Verdict;
 use crate::local::{self, Claim};
 use crate::output::{self, Format, Progress, moment, table};
 use crate::{Error, Result};
@@ -63,17 +62,7 @@ pub(crate) struct Move {
 
 impl Bucket {
     pub(crate) async fn run(self) -> Result<()> {
-        if variable("SLIPWAY_URL").is_some() {
-            return Err(Error::Daemon(
-                "this works on a home, not through the API: run it on the daemon's host".into(),
-            ));
-        }
-        let mut config = Config::from_environment()?;
-        if local::find().await?.0 != config.home {
-            return Err(Error::Daemon(
-                "a system daemon is running: set SLIPWAY_HOME to the home that is meant".into(),
-            ));
-        }
+        let mut config = local::own_config().await?;
         match self {
             Self::Key(Key::Export(format)) => export(&config, format).await,
             Self::Restore(verb) => verb.run(&config).await,
@@ -98,15 +87,6 @@ async fn export(config: &Config, format: Format) -> Result<()> {
     };
     format.print(&json!({ "key": key }), |_| key.clone())?;
     Ok(config.key_was_exported()?)
-}
-
-/// For `doctor`: whether the bucket answers and the key fits. It changes nothing.
-pub(crate) async fn examine(config: &Config) -> (Verdict, String) {
-    match (config.probe_bucket().await, config.key_warning()) {
-        (Err(error), _) => (Verdict::Failed, describe(&error)),
-        (Ok(()), Some(warning)) => (Verdict::Warning, warning),
-        (Ok(()), None) => (Verdict::Ok, config.bucket.clone()),
-    }
 }
 
 impl Restore {

@@ -129,7 +129,13 @@ impl Call for RequestBuilder {
             response.url().origin().ascii_serialization()
         );
         let foreign = |_| Problem { code: "unknown".into(), message, status: status.as_u16() };
-        Err(Error::Api(response.json::<ErrorBody>().await.map_or_else(foreign, |body| body.error)))
+        let own = |ErrorBody { mut error, request_id, .. }| {
+            if error.status == 500 {
+                error.message += &format!(" (the daemon's log has it under {request_id})");
+            }
+            error
+        };
+        Err(Error::Api(response.json().await.map_or_else(foreign, own)))
     }
 
     async fn read<T: DeserializeOwned>(self) -> Result<T> {

@@ -61,6 +61,7 @@ async fn status(format: Format) -> Result<()> {
             ("url", url.clone()),
             ("version", daemon.version.clone()),
             ("hypervisor", daemon.hypervisor.clone()),
+            ("kernel", daemon.kernel.clone().unwrap_or("not fetched yet".into())),
             (
                 "sandboxes",
                 format!("{} running, {} spare machines", daemon.running_sandboxes, daemon.spare_machines),
@@ -78,7 +79,7 @@ async fn stop() -> Result<()> {
     let (home, mut running) = local::find().await?;
     if running.is_none() && local::has_machines(&home) {
         // Guests have outlived their daemon, and it takes one to save them.
-        local::find_or_start().await?;
+        local::start_unless_running().await?;
         running = local::find_in(&home).await;
     }
     match running {

@@ -39,6 +39,8 @@ pub(crate) enum Error {
     #[error(transparent)]
     Control(#[from] slipway_control::Error),
     #[error(transparent)]
+    Images(#[from] slipway_images::Error),
+    #[error(transparent)]
     EmulatedHost(#[from] slipway_emulated_host::Error),
 }
 

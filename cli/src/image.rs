@@ -43,6 +43,8 @@ pub(crate) enum Image {
     },
     /// Remove an image. Sandboxes that were made from it keep their disks
     Rm { name: String },
+    #[command(flatten)]
+    Change(crate::edition::Change),
 }
 
 impl Image {
@@ -59,6 +61,7 @@ impl Image {
                 let call = Client::connect().await?.post(&["images", &name, "pull"]).json(&request);
                 format.print(&call.follow().await?, name_of)
             }
+            Self::Change(verb) => verb.run().await,
             Self::Rm { name } => {
                 let call = Client::connect().await?.request(Method::DELETE, &["images", &name]);
                 call.header(CONFIRM_HEADER, &name).read::<OneImage>().await.map(drop)

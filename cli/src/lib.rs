@@ -11,17 +11,20 @@ mod daemon;
 mod dashboard;
 mod disk;
 mod doctor;
+mod edition;
 mod environment;
 mod error;
 mod exec;
 mod image;
 mod lifecycle;
 mod local;
+mod log;
 mod named;
 mod network;
 mod output;
 mod recipe;
 mod serve;
+mod service;
 mod show;
 mod snapshot;
 mod ssh;
@@ -98,7 +101,7 @@ enum Verb {
     /// Keep variables, secret files, repositories and logins for sandboxes
     #[command(subcommand)]
     Env(environment::Env),
-    /// List, import, pull or remove images
+    /// List, import, pull or remove images, and update the kernel and the built-in ones
     #[command(subcommand)]
     Image(image::Image),
     /// Use disks without a machine: import, export, fork, and serve over NBD
@@ -124,6 +127,9 @@ enum Verb {
     Bench(bench::Bench),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each verb into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
 }
 
 impl Verb {
@@ -164,6 +170,8 @@ impl Verb {
             Self::Dashboard(verb) => verb.run().await?,
             Self::Teams(verb) => verb.run().await?,
             Self::Bench(verb) => verb.run().await?,
+            Self::Manual { folder } => clap_mangen::generate_to(Self::command(), &folder)
+                .map_err(Error::io(format!("writing into {}", folder.display())))?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "slipway", &mut script);
@@ -186,6 +194,9 @@ pub fn main() -> ExitCode {
         }
         Err(usage) => usage.exit(),
     };
+    if let Err(error) = service::adopt_settings() {
+        return error.report(passes_status);
+    }
     let mut runtime = match verb {
         Verb::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),

@@ -16,9 +16,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufRead
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::output::{self, Progress};
-use crate::{Error, Result};
+use crate::{Error, Result, service};
 
-const SYSTEM_HOME: &str = "/var/lib/slipway";
 const SOCKET: &str = "daemon.sock";
 const MAX_LOG: u64 = 16 << 20;
 
@@ -73,7 +72,7 @@ pub(crate) async fn find_in(home: &Home) -> Option<Running> {
 /// The home in use, and its daemon. With no `SLIPWAY_HOME`, a system daemon that this user can reach comes first.
 pub(crate) async fn find() -> Result<(Home, Option<Running>)> {
     if variable("SLIPWAY_HOME").is_none() {
-        let system = Home::at(Path::new(SYSTEM_HOME))?;
+        let system = Home::at(Path::new(service::HOME))?;
         if let Some(running) = find_in(&system).await {
             return Ok((system, Some(running)));
         }
@@ -83,10 +82,34 @@ pub(crate) async fn find() -> Result<(Home, Option<Running>)> {
     Ok((home, running))
 }
 
+/// The settings, for a verb that works on the home itself.
+pub(crate) async fn own_config() -> Result<Config> {
+    if variable("SLIPWAY_URL").is_some() {
+        return Err(Error::Daemon(
+            "this works on a home, not through the API: run it on the daemon's host".into(),
+        ));
+    }
+    let config = Config::from_environment()?;
+    if find().await?.0 != config.home {
+        return Err(Error::Daemon(
+            "a system daemon is running: set SLIPWAY_HOME to the home that is meant".into(),
+        ));
+    }
+    Ok(config)
+}
+
 pub(crate) async fn find_or_start() -> Result<(Home, Address)> {
     if let (home, Some(running)) = find().await? {
         return Ok((home, running.address));
     }
+    if service::is_managed() {
+        service::start().await?;
+    }
+    start_unless_running().await
+}
+
+/// Starts the daemon itself, even where that is systemd's job. A machine that is going down starts no service.
+pub(crate) async fn start_unless_running() -> Result<(Home, Address)> {
     let config = Config::from_environment()?;
     config.home.create()?;
     let _turn = config.home.lock("start.lock")?;

@@ -1,24 +1,22 @@
 //! `serve`: the daemon. Without hardware virtualization this process keeps the home and the API's port, and
 //! runs the same daemon inside an emulated host.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use slipway_control::home::{read_if_present, variable, write_private};
+use slipway_control::home::{read_if_present, write_private};
 use slipway_control::{Config, Control, Hypervisor, describe};
 use slipway_emulated_host::{self as emulated, EmulatedHost, Share, Virtualization};
 use tokio::net::TcpListener;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::local::{self, Address, Claim, News};
-use crate::output::{self, Progress};
+use crate::output::Progress;
 use crate::terminal::Signals;
 use crate::visitors::Visitors;
-use crate::{Error, Result};
+use crate::{Error, Result, log, service};
 
 #[derive(clap::Args)]
 pub(crate) struct Serve {
@@ -50,12 +48,17 @@ impl Reporter {
         }
         let mut progress = self.progress.lock().expect("showing progress does not panic");
         match news {
-            News::Notice(text) => output::notice(&text),
+            News::Notice(text) => log::notice(&text),
+            News::Progress { message, .. } if log::is_json() => log::notice(&message),
             News::Progress { message, percent } => progress.show(&message, percent),
             News::Ready(address) => {
                 *progress = Progress::default();
-                output::notice(&format!("listening on {}", address.url));
+                log::notice(&format!("listening on {}", address.url));
+                if let Err(error) = service::say_ready() {
+                    tracing::error!("telling systemd that the daemon is ready: {error}");
+                }
             }
+            News::Failed(why) if log::is_json() => tracing::error!("{why}"),
             News::Failed(_) => {}
         }
     }
@@ -106,13 +109,7 @@ fn prepare_process(detached: bool) -> Result<()> {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
         .map_err(|errno| Error::io("raising the limit on open files")(errno.into()))?;
-    let filter = variable("SLIPWAY_LOG").unwrap_or_else(|| "warn,slipway=info".into());
-    let filter: Targets = filter.parse().map_err(|error| Error::Daemon(format!("SLIPWAY_LOG: {error}")))?;
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal());
-    tracing_subscriber::registry().with(lines).with(filter).init();
-    Ok(())
+    log::begin()
 }
 
 fn choose(asked: Hypervisor, reporter: &Reporter) -> Result<Hypervisor> {
@@ -241,7 +238,7 @@ async fn here(
     };
     control.close().await;
     if let running @ 1.. = control.status()?.running {
-        output::notice(&format!("{running} sandboxes run on, and are saved again once a daemon is back"));
+        log::notice(&format!("{running} sandboxes run on, and are saved again once a daemon is back"));
     }
     outcome
 }
@@ -288,7 +285,7 @@ async fn start_emulated_host(config: &Config, reporter: Reporter) -> Result<Emul
             percent: step.percent,
         });
     });
-    let host = EmulatedHost::start(machine, &config.images(), progress).await?;
+    let host = EmulatedHost::start(machine, &config.editions().current()?, progress).await?;
     for server in config.loopback_servers() {
         host.relay_inward(server).await?;
     }

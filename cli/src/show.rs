@@ -31,10 +31,15 @@ impl List {
             let shown = [State::Provisioning, State::Cloning, State::Ready, State::Archiving, State::Error];
             filter.push(("state", shown.map(State::name).join(",")));
         }
-        self.format.print(&Client::connect().await?.sandboxes(&filter).await?, |sandboxes| {
+        let sandboxes = Client::connect().await?.sandboxes(&filter).await?;
+        self.format.print(&sandboxes, |sandboxes| {
             let heading = ["ID", "NAME", "STATE", "IMAGE", "SIZE", "CREATED", "NEXT"].map(String::from);
             table([heading].into_iter().chain(sandboxes.iter().map(row)))
-        })
+        })?;
+        if !self.format.json && sandboxes.iter().any(|sandbox| sandbox.kernel_outdated) {
+            output::notice("a sandbox on an old kernel gets the new one at `slipway stop` and `resume`");
+        }
+        Ok(())
     }
 }
 
@@ -42,7 +47,7 @@ fn row(sandbox: &Sandbox) -> [String; 7] {
     [
         sandbox.id.clone(),
         if sandbox.name == sandbox.id { String::new() } else { sandbox.name.clone() },
-        state(sandbox),
+        state(sandbox) + if sandbox.kernel_outdated { ", old kernel" } else { "" },
         sandbox.image.clone(),
         size(sandbox),
         relative(sandbox.created_at),
@@ -98,6 +103,10 @@ fn describe(sandbox: &Sandbox) -> String {
         ("state", Some(state(sandbox))),
         ("error", sandbox.error.clone()),
         ("image", Some(sandbox.image.clone())),
+        (
+            "kernel",
+            sandbox.kernel.clone().map(|kernel| kernel + if sandbox.kernel_outdated { " (old)" } else { "" }),
+        ),
         ("forked from", sandbox.forked_from.clone()),
         ("size", Some(size(sandbox))),
         ("environment", environment.map(|(name, version)| format!("{name}, version {version}"))),

@@ -72,12 +72,11 @@ impl Config {
         Ok(self.open_bucket()?.master_key(&self.key_file).await?)
     }
 
-    /// Fails unless a remote bucket answers and, if it has a key, this home has the same.
+    /// Fails unless the bucket does all that a store asks and, if it has a key, this home has the same.
     pub async fn probe_bucket(&self) -> Result<()> {
-        if self.has_remote_bucket() {
-            self.open_bucket()?.verify_key(&self.key_file).await?;
-        }
-        Ok(())
+        let bucket = self.open_bucket()?;
+        bucket.verify_key(&self.key_file).await?;
+        Ok(bucket.try_out().await?)
     }
 
     fn export_mark(&self) -> PathBuf {

@@ -5,10 +5,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use tracing::Instrument;
 
 use crate::database::{Transaction, now};
 use crate::teams::Before;
-use crate::{Caller, Control, Error, Pairs, Result, Sandbox};
+use crate::{Caller, Control, Error, Pairs, Result, Sandbox, State};
 
 /// Keeps a commit and the news of it in one order, so that no runner is left with an older record.
 pub(crate) struct Locks {
@@ -34,6 +35,7 @@ pub(crate) struct Change {
     pub(crate) transaction: Transaction,
     sandbox: Sandbox,
     stored_labels: Pairs,
+    stored_state: Option<State>,
     before: Before,
     _lock: OwnedMutexGuard<()>,
 }
@@ -48,6 +50,7 @@ impl Control {
             control: self.clone(),
             transaction,
             stored_labels: sandbox.labels.clone(),
+            stored_state: Some(sandbox.state),
             before: Before::of(&sandbox),
             sandbox,
             _lock: lock,
@@ -82,6 +85,7 @@ impl Control {
             control: self.clone(),
             transaction,
             stored_labels: Pairs::new(),
+            stored_state: None,
             before: Before::NOTHING,
             sandbox,
             _lock: lock,
@@ -103,7 +107,7 @@ pub(crate) async fn lock_record(transaction: &mut Transaction, id: &str) -> Resu
 impl Change {
     pub(crate) async fn commit(self) -> Result<Sandbox> {
         // In a task of its own: a commit that its caller stopped waiting for must still reach the runner.
-        tokio::spawn(self.write()).await?
+        tokio::spawn(self.write().in_current_span()).await?
     }
 
     async fn write(mut self) -> Result<Sandbox> {
@@ -148,6 +152,9 @@ impl Change {
         }
         self.transaction.commit().await?;
         self.control.follow(sandbox);
+        if self.stored_state != Some(sandbox.state) {
+            tracing::info!(sandbox = sandbox.id, state = sandbox.state.label(), "changed state");
+        }
         self.control.follow_up(aftermath, sandbox);
         self.control.alarm.no_later_than(sandbox.due_at);
         self.control.record_soon();

@@ -158,7 +158,8 @@ impl Config {
         own.into_iter().chain(database).map(|(name, value)| (name.to_owned(), value)).chain(passed).collect()
     }
 
-    pub fn images(&self) -> slipway_images::Images {
+    /// The kernels and images that the home has taken, and the shared cache that it uses until then.
+    pub fn editions(&self) -> slipway_images::Editions {
         let Settings { proxy, ca_file, mirror, .. } = &self.settings;
         let settings = slipway_images::Settings {
             proxy: proxy.clone(),
@@ -166,7 +167,10 @@ impl Config {
             mirror: mirror.clone(),
             resolver: self.resolver(),
         };
-        slipway_images::Images::new(&self.cache, settings)
+        slipway_images::Editions::new(
+            self.home.editions(),
+            slipway_images::Images::new(&self.cache, settings),
+        )
     }
 }
 

@@ -45,18 +45,20 @@ impl Control {
         let store = config.store()?;
         let database = database::open(&config).await?;
         let store = Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?;
+        let images = config.editions().current()?;
         let control = Arc::new(Self {
             host: home.host_id()?,
             recorder: Recorder::new(store.clone(), database.clone(), home.host_id()?),
             store,
             database,
-            images: config.images(),
-            kernel: Default::default(),
+            edition: crate::edition::Current::new(images.clone()),
+            metrics: Default::default(),
+            probes: Default::default(),
             launcher,
             network: crate::network::open(&config)?,
             ssh_endpoints: Default::default(),
             memory: HostMemory::find()?,
-            templates: Templates::open_folder(home.templates())?,
+            templates: Templates::open_folder(home.templates(), images.edition())?,
             memories: Default::default(),
             origins: Default::default(),
             spares: Spares::new(config.settings.spares),

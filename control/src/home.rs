@@ -80,6 +80,11 @@ impl Home {
         self.0.join("templates")
     }
 
+    /// The kernels and images that updates brought.
+    pub(crate) fn editions(&self) -> PathBuf {
+        self.0.join("editions")
+    }
+
     /// Archives on their way to becoming images.
     pub(crate) fn imports(&self) -> PathBuf {
         self.0.join("imports")

@@ -123,7 +123,11 @@ impl Control {
         });
         let pull = Pull { reference: reference.parse().map_err(refusal)?, credentials, permits };
         let incoming = self.expect_image(caller, name, reference).await?;
-        self.images.pull(pull, &incoming.folder.path().join(ARCHIVE), progress).await.map_err(refusal)?;
+        self.edition()
+            .images
+            .pull(pull, &incoming.folder.path().join(ARCHIVE), progress)
+            .await
+            .map_err(refusal)?;
         Ok(incoming)
     }
 
@@ -145,7 +149,8 @@ impl Control {
     pub async fn add_image(&self, incoming: Incoming, progress: Progress) -> Result<Image> {
         let Incoming { owner, name, source, folder } = incoming;
         let (archive, disk) = (folder.path().join(ARCHIVE), folder.path().join(DISK));
-        let imported = self.images.import(&archive, &disk, progress.clone()).await.map_err(refusal)?;
+        let imported =
+            self.edition().images.import(&archive, &disk, progress.clone()).await.map_err(refusal)?;
         home::remove_if_present(&archive)?;
 
         let file = std::fs::File::open(&disk).map_err(Error::file("opening", &disk))?;

@@ -15,10 +15,12 @@ mod daemon;
 mod database;
 mod disks;
 pub mod dotenv;
+mod edition;
 mod environments;
 mod error;
 mod guest;
 mod headroom;
+mod health;
 pub mod home;
 mod hosting;
 mod hydration;
@@ -31,6 +33,7 @@ mod lookup;
 mod machines;
 mod memory;
 mod memory_image;
+mod metrics;
 mod named;
 mod network;
 mod origins;
@@ -75,6 +78,7 @@ pub use disks::{Disk, Import, Serving, Session};
 pub use environments::{Contents, Environment, Login, Pin, Upgrade, Version, guest_path};
 pub use error::{Error, Refusal, Result, describe};
 pub use guest::Guest;
+pub use health::Check;
 pub use home::Home;
 pub use hosting::{HostRequest, HostedPort, Hosting, TOKEN_PARAMETER};
 pub use hydration::Commanded;
@@ -83,6 +87,7 @@ pub use images::{Image, Incoming};
 pub use lifecycle::{DEFAULT_IMAGE, Deletion};
 pub use lookup::{Filter, Page, Paging};
 pub use memory::HostMemory;
+pub use metrics::Metrics;
 pub use network::{NetworkChange, NetworkRules};
 pub use recovery::{Loss, Restored, restore};
 
@@ -114,8 +119,9 @@ pub struct Control {
     host: String,
     database: sqlx::AnyPool,
     store: slipway_blockstore::Store,
-    images: slipway_images::Images,
-    kernel: tokio::sync::OnceCell<slipway_images::Kernel>,
+    edition: edition::Current,
+    metrics: Metrics,
+    probes: health::Probes,
     launcher: Option<slipway_vmm::Launcher>,
     network: slipway_net::Network,
     ssh_endpoints: ssh::Endpoints,

@@ -86,18 +86,14 @@ impl Control {
         self.config.home.consoles().join(id)
     }
 
-    pub(crate) async fn kernel(&self, progress: Progress) -> Result<&Kernel> {
-        Ok(self.kernel.get_or_try_init(|| self.images.kernel(progress)).await?)
-    }
-
     /// A running machine whose agent waits for a start. `disk` is given if the disk is exactly that root.
     pub(crate) async fn machine_for(
         self: &Arc<Self>,
+        kernel: &Kernel,
         shape: Shape,
         disk: Option<Root>,
         progress: Progress,
     ) -> Result<Found> {
-        let kernel = self.kernel(progress.clone()).await?;
         if disk.is_some()
             && let Some(found) = self.copy_of(&self.template_key(kernel, shape, disk)?).await
         {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use slipway_blockstore::{Domain, Root, SaveOptions, Ticket};
-use slipway_images::{BuiltIn, Defaults, Progress, Step};
+use slipway_images::{BuiltIn, Defaults, Images, Progress, Step};
 
 use crate::change::Change;
 use crate::guest::{Guest, START_LIMIT};
@@ -26,6 +26,12 @@ pub(crate) struct Origin {
 /// Those that this daemon has used, by image and size.
 #[derive(Default)]
 pub(crate) struct Origins(Mutex<HashMap<String, Origin>>);
+
+impl Origins {
+    pub(crate) fn clear(&self) {
+        self.0.lock().clear();
+    }
+}
 
 impl Origin {
     /// Makes this a sandbox's disk, unless its row has been replaced.
@@ -87,8 +93,9 @@ impl Control {
         if let Some(origin) = self.ready_origin(&sandbox) {
             return Ok(origin);
         }
+        let edition = self.edition();
         let image = match BuiltIn::named(&sandbox.image) {
-            Some(image) => self.adopt_image(image, progress.clone()).await?,
+            Some(image) => self.adopt_image(&edition.images, image, progress.clone()).await?,
             None => self.own_image(&sandbox).await?,
         };
         if image.root.size() > sandbox.size.disk_bytes() {
@@ -111,7 +118,13 @@ impl Control {
                         .unwrap_or(image)
                 }
             };
-        self.origins.0.lock().insert(wanted, origin.clone());
+        {
+            let mut origins = self.origins.0.lock();
+            // An update may have replaced the image meanwhile.
+            if Arc::ptr_eq(&edition, &self.edition()) {
+                origins.insert(wanted, origin.clone());
+            }
+        }
         // It may have been removed while it was being prepared.
         if let Some(id) = &sandbox.own_image
             && let Err(removed @ Error::Refused { .. }) = self.own_image(&sandbox).await
@@ -141,8 +154,8 @@ impl Control {
         Ok(())
     }
 
-    async fn adopt_image(&self, image: BuiltIn, progress: Progress) -> Result<Origin> {
-        let built = self.images.built_in(image, progress).await?;
+    async fn adopt_image(&self, from: &Images, image: BuiltIn, progress: Progress) -> Result<Origin> {
+        let built = from.built_in(image, progress).await?;
         let name = format!("image {}", built.id);
         let _turn = self.templates.turn(&name).await;
         if let Some(origin) = self.find_origin(&name, &built.defaults).await? {
@@ -164,7 +177,8 @@ impl Control {
         progress: Progress,
     ) -> Result<Origin> {
         let (shape, disk_bytes) = (sandbox.size.shape(), sandbox.size.disk_bytes());
-        let launched = self.machine_for(shape, None, progress.clone()).await?.launched;
+        let kernel = &*self.kernel(progress.clone()).await?;
+        let launched = self.machine_for(kernel, shape, None, progress.clone()).await?.launched;
         let doing = format!("fitting it to a disk of {}", format_size(disk_bytes));
         progress.report(Step { what: format!("image {}", sandbox.image), doing, percent: 75 });
 
@@ -175,7 +189,6 @@ impl Control {
         guest.ask("prepare its disk", START_LIMIT, |agent| agent.prepare(disk_bytes, user)).await?;
         guest.machine.pause().await?;
         let saved = volume.save(SaveOptions::LAST).await?;
-        let kernel = self.kernel(progress).await?;
         let key = self.template_key(kernel, shape, Some(saved.root()))?;
         self.templates.save(&key, &guest.machine).await?;
         launched.end().await?;

@@ -106,6 +106,8 @@ pub struct StartReport {
     pub machine: String,
     /// Whether it had this disk mounted already.
     pub warm: bool,
+    /// The release of its kernel.
+    pub kernel: Option<String>,
     pub phases: Vec<Phase>,
     pub warnings: Vec<String>,
 }

@@ -180,6 +180,7 @@ impl Control {
         change.save_error = None;
         also(&mut change);
         change.commit().await?;
+        self.metrics.saved(reason, now().duration_since(asked_at).unsigned_abs());
         Ok(saved.committed().await?)
     }
 
@@ -208,6 +209,7 @@ impl Control {
 
     pub(crate) async fn note_failed_save(self: &Arc<Self>, id: &str, error: &Error) {
         let why = describe(error);
+        self.metrics.failed_saves.inc();
         tracing::error!(sandbox = id, "the disk was not saved: {why}");
         if self.slot(id).is_some_and(|slot| slot.read(|held| held.record.save_error.as_ref() == Some(&why))) {
             return;

@@ -28,6 +28,8 @@ pub struct SavedMemory {
     pub(crate) root: Option<Root>,
     pub(crate) disk: Root,
     pub(crate) shape: Shape,
+    /// The release of the kernel in it.
+    pub(crate) kernel: Option<String>,
     /// Whether variables or secret files were ever in it.
     pub(crate) secrets: bool,
     /// The guest has run on from it, so it serves only as the base of the next pause.
@@ -48,7 +50,8 @@ impl Sandbox {
     /// Describes memory that was just saved with `disk`.
     pub(crate) fn memory_with(&self, id: &str, root: Option<Root>, disk: Root) -> SavedMemory {
         let secrets = self.held_secrets || self.memory.as_ref().is_some_and(|earlier| earlier.secrets);
-        SavedMemory { id: id.into(), root, disk, shape: self.size.shape(), secrets, used: false }
+        let kernel = self.last_kernel().map(Into::into);
+        SavedMemory { id: id.into(), root, disk, shape: self.size.shape(), kernel, secrets, used: false }
     }
 
     /// The memory of a paused sandbox.

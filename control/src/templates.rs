@@ -31,8 +31,9 @@ impl Key {
 
 pub(crate) struct Templates {
     folder: PathBuf,
-    /// Begins the name of each template that this build of slipway made.
     build: String,
+    /// Begins the name of each template that this build of slipway made with the kernel in use.
+    prefix: Mutex<String>,
     last_used: Mutex<HashMap<Key, SystemTime>>,
     /// As read from each template's folder, if it has one there.
     working_sets: Mutex<HashMap<Key, Option<WorkingSet>>>,
@@ -40,28 +41,42 @@ pub(crate) struct Templates {
 }
 
 impl Templates {
-    /// Removes what other builds and unfinished saves left.
-    pub(crate) fn open_folder(folder: PathBuf) -> Result<Self> {
+    /// Removes what other builds, other editions and unfinished saves left.
+    pub(crate) fn open_folder(folder: PathBuf, edition: Option<&str>) -> Result<Self> {
         let build = build_id()?;
+        let prefix = prefix(&build, edition);
         let mut last_used = HashMap::new();
         for name in home::names(&folder)? {
             let path = folder.join(&name);
             match path.metadata().and_then(|about| about.modified()) {
-                Ok(made) if name.starts_with(&build) => drop(last_used.insert(Key(name), made)),
+                Ok(made) if name.starts_with(&prefix) => drop(last_used.insert(Key(name), made)),
                 _ => std::fs::remove_dir_all(&path).map_err(Error::file("removing", &path))?,
             }
         }
         Ok(Self {
             folder,
             build,
+            prefix: Mutex::new(prefix),
             last_used: Mutex::new(last_used),
             working_sets: Mutex::default(),
             turns: Mutex::default(),
         })
     }
 
+    /// One that a start was still making when the edition changed does not count.
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.last_used.lock().contains_key(&Key(name.into()))
+        let is_current = name.starts_with(&*self.prefix.lock());
+        is_current && self.last_used.lock().contains_key(&Key(name.into()))
+    }
+
+    /// Gives those that it removed.
+    pub(crate) fn keep_only_those_of(&self, edition: Option<&str>) -> Vec<Key> {
+        let prefix = prefix(&self.build, edition);
+        let stale: Vec<Key> =
+            self.last_used.lock().keys().filter(|key| !key.0.starts_with(&prefix)).cloned().collect();
+        *self.prefix.lock() = prefix;
+        stale.iter().for_each(|key| self.remove(key));
+        stale
     }
 
     /// Counts a use of a template. False if there is none.
@@ -142,6 +157,10 @@ impl Templates {
     }
 }
 
+fn prefix(build: &str, edition: Option<&str>) -> String {
+    format!("{build}{}-", edition.unwrap_or_default())
+}
+
 fn files(folder: &Path, open: fn(&Path) -> std::io::Result<File>) -> Result<(File, File)> {
     let open = |path: PathBuf| open(&path).map_err(Error::file("opening", &path));
     Ok((open(folder.join("state"))?, open(folder.join("memory"))?))
@@ -163,8 +182,8 @@ impl Control {
         let hash =
             blake3::hash(format!("{}\n{}\n{disk}", self.launcher()?.fingerprint(), kernel.id).as_bytes());
         Ok(Key(format!(
-            "{}-{}x{}-{}",
-            self.templates.build,
+            "{}{}x{}-{}",
+            prefix(&self.templates.build, kernel.edition.as_deref()),
             shape.vcpus,
             shape.memory_mib,
             &hash.to_hex()[..24]

@@ -70,6 +70,7 @@ impl Control {
             let Some(garbage) = self.upkeep.due.send_replace(None) else { continue };
             let began = Instant::now();
             if let Err(error) = self.collect(garbage).await {
+                self.metrics.failed_collections.inc();
                 tracing::error!("collecting: {}", describe(&error));
             }
             tokio::time::sleep(MIN_REST.max(began.elapsed() * REST)).await;

@@ -165,7 +165,8 @@ impl EmulatedHost {
         let Some(real) = program.canonicalize().ok().filter(|_| program.components().count() > 1) else {
             return Ok(None);
         };
-        if real.starts_with("/usr") {
+        // After an upgrade in place, machines that run the old slipway keep its name cached inside.
+        if real.starts_with("/usr") && std::env::current_exe().is_ok_and(|own| own != real) {
             return Ok(Some(real));
         }
         let file = fs::metadata(&real)?;

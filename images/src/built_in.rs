@@ -82,7 +82,7 @@ impl Builder {
         // The mirror is in the image's apt sources.
         let rest = [debian::SUITE, ext4::OPTIONS, self.settings.mirror.as_deref().unwrap_or_default()];
         let recipe: Vec<_> = options.iter().chain(scripts).chain(&rest).map(|part| part.as_bytes()).collect();
-        let entry = self.cache.entry(image.name(), &recipe, task, |out| {
+        let entry = self.cache.fetched(image.name(), &recipe, task, |out| {
             let mut tree = Tree::new(out)?;
             debian::install(&self.settings, options, scripts, &task.part(0..85), |tar| tree.apply(tar))?;
             self.format(&tree, &out.join("disk.ext4"), &task.part(85..100)).map(drop)

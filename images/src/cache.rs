@@ -14,9 +14,26 @@ pub(crate) struct Cache {
     pub(crate) folder: PathBuf,
     /// Locks do not reach out of the emulated host, so nothing is built there.
     pub(crate) read_only: bool,
+    /// It is an edition's.
+    pub(crate) pinned: bool,
 }
 
 impl Cache {
+    /// As [`Cache::entry`], for what comes from Debian. An edition has one of each, whatever the recipe.
+    pub(crate) fn fetched(
+        &self,
+        name: &str,
+        recipe: &[&[u8]],
+        task: &Task,
+        build: impl FnOnce(&Path) -> Result<(), Error>,
+    ) -> Result<PathBuf, Error> {
+        self.named(self.fetched_name(name, recipe), task, build)
+    }
+
+    pub(crate) fn fetched_name(&self, name: &str, recipe: &[&[u8]]) -> String {
+        if self.pinned { name.into() } else { format!("{name}-{}", fingerprint(recipe)) }
+    }
+
     /// The entry for a recipe, which must hold everything that `build`'s result depends on.
     pub(crate) fn entry(
         &self,
@@ -25,7 +42,15 @@ impl Cache {
         task: &Task,
         build: impl FnOnce(&Path) -> Result<(), Error>,
     ) -> Result<PathBuf, Error> {
-        let name = format!("{name}-{}", fingerprint(recipe));
+        self.named(format!("{name}-{}", fingerprint(recipe)), task, build)
+    }
+
+    fn named(
+        &self,
+        name: String,
+        task: &Task,
+        build: impl FnOnce(&Path) -> Result<(), Error>,
+    ) -> Result<PathBuf, Error> {
         let entry = self.folder.join(&name);
         if entry.exists() {
             return Ok(entry);
@@ -73,7 +98,7 @@ pub(crate) fn fingerprint(parts: &[&[u8]]) -> String {
 }
 
 /// One `syncfs` costs less than an `fsync` for each of a tree's thousands of files.
-fn sync_tree(folder: &Path) -> io::Result<()> {
+pub(crate) fn sync_tree(folder: &Path) -> io::Result<()> {
     Ok(rustix::fs::syncfs(File::open(folder)?)?)
 }
 
@@ -87,7 +112,7 @@ mod tests {
     #[test]
     fn each_recipe_is_built_once_and_a_failure_leaves_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = Cache { folder: folder.path().into(), read_only: false };
+        let cache = Cache { folder: folder.path().into(), read_only: false, pinned: false };
         let task = Progress::none().task("thing");
         let failed = cache.entry("thing", &[b"a"], &task, |out| {
             fs::write(out.join("half"), "").unwrap();

@@ -10,7 +10,8 @@ pub enum Error {
     #[error("there is no folder for the cache: set SLIPWAY_CACHE or HOME")]
     NoCache,
     #[error(
-        "mmdebstrap is not installed, and slipway needs it to fetch Debian: run `sudo apt-get install mmdebstrap uidmap`"
+        "mmdebstrap is not installed, and slipway needs it to fetch Debian: run `sudo apt-get install mmdebstrap \
+         uidmap`, or take a bundle with `slipway image update --from FILE`"
     )]
     NoMmdebstrap,
     #[error(

@@ -34,9 +34,13 @@ pub(crate) const OPTIONS: &str = "-q -t ext4 -T default -b 4096 -I 256 -i 16384 
     -O ^resize_inode,meta_bg,^orphan_file -E assume_storage_prezeroed=1,root_owner=0:0,nodiscard";
 
 impl Builder {
+    pub(crate) fn formatter(&self, task: &Task) -> Result<Tools, Error> {
+        self.tools("e2fsprogs", "e2fsprogs,libarchive13t64", task)
+    }
+
     /// Returns the size of the file that it made.
     pub(crate) fn format(&self, tree: &Tree, disk: &Path, task: &Task) -> Result<u64, Error> {
-        let tools = self.tools("e2fsprogs", "e2fsprogs,libarchive13t64", &task.part(0..30))?;
+        let tools = self.formatter(&task.part(0..30))?;
         task.step("writing the file system", 30);
         if tree.folder_sizes().map(|names| names * names).sum::<u64>() > MAX_FOLDER.pow(2) {
             return Err(bad(format!(

@@ -1,7 +1,7 @@
 //! Builds as messages, so that a daemon in the emulated host can have them done outside, at full speed.
 //!
-//! Both processes see the same files at the same paths. A connection carries one [`Job`] as a line of JSON,
-//! and is answered with a line for each [`Report`].
+//! Both processes see the same files at the same paths. A connection carries one [`Job`] and the folder of
+//! its edition as a line of JSON, and is answered with a line for each [`Report`].
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -54,9 +54,10 @@ impl Job {
         .await
     }
 
-    pub(crate) async fn run_outside(self, progress: Progress) -> Result<Value, Error> {
+    pub(crate) async fn run_outside(self, builder: &Builder, progress: Progress) -> Result<Value, Error> {
         let mut stream = UnixStream::connect(BUILDER_SOCKET).await.at("connecting to", BUILDER_SOCKET)?;
-        stream.write_all(&line(&self)?).await.at("writing to", BUILDER_SOCKET)?;
+        let edition = builder.cache.pinned.then_some(&builder.cache.folder);
+        stream.write_all(&line(&(self, edition))?).await.at("writing to", BUILDER_SOCKET)?;
         let mut lines = BufReader::new(stream).lines();
         while let Some(line) = lines.next_line().await.at("reading from", BUILDER_SOCKET)? {
             match serde_json::from_str(&line).map_err(malformed)? {
@@ -73,7 +74,8 @@ impl Job {
 pub(crate) async fn answer(builder: Arc<Builder>, mut stream: UnixStream) -> Result<(), Error> {
     let mut request = String::new();
     BufReader::new(&mut stream).read_line(&mut request).await.at("reading from", BUILDER_SOCKET)?;
-    let job: Job = serde_json::from_str(&request).map_err(malformed)?;
+    let (job, edition): (Job, _) = serde_json::from_str(&request).map_err(malformed)?;
+    let builder = builder.of_edition(edition);
     let (reports, mut pending) = mpsc::unbounded_channel();
     let steps = reports.clone();
     let progress = Progress::new(move |step| drop(steps.send(Report::Step(step))));

@@ -49,6 +49,8 @@ pub struct Kernel {
     pub id: String,
     /// As `uname -r` prints it.
     pub release: String,
+    /// The name of the edition that it is from.
+    pub edition: Option<String>,
 }
 
 /// What runs an emulated host.
@@ -71,7 +73,13 @@ impl Builder {
             write_initramfs(&out.join("initramfs"), AGENT, &package.join("guest")).at("writing into", out)
         })?;
         let (vmlinux, initramfs) = (package.join("vmlinux"), entry.join("initramfs"));
-        Ok(Kernel { vmlinux, initramfs, id: fingerprint(&recipe), release })
+        Ok(Kernel {
+            vmlinux,
+            initramfs,
+            id: fingerprint(&recipe),
+            release,
+            edition: self.edition().map(Into::into),
+        })
     }
 
     pub(crate) fn peer_initramfs(&self, task: &Task) -> Result<PathBuf, Error> {
@@ -85,7 +93,7 @@ impl Builder {
 
     pub(crate) fn emulator(&self, task: &Task) -> Result<Emulator, Error> {
         let (package, release) = self.kernel_package(&task.part(0..50))?;
-        let tools = self.tools("qemu", "qemu-system-x86,virtiofsd", &task.part(50..100))?;
+        let tools = self.emulator_tools(&task.part(50..100))?;
         let recipe = [package.as_os_str().as_encoded_bytes(), release.as_bytes(), BRIDGE];
         let entry = self.cache.entry("bridge", &recipe, task, |out| {
             write_initramfs(&out.join("initramfs"), BRIDGE, &package.join("host"))
@@ -105,11 +113,18 @@ impl Builder {
         })
     }
 
+    pub(crate) fn emulator_tools(&self, task: &Task) -> Result<Tools, Error> {
+        self.tools("qemu", "qemu-system-x86,virtiofsd", task)
+    }
+
+    pub(crate) fn fetched_release(&self) -> Option<String> {
+        let entry = self.cache.folder.join(self.cache.fetched_name("kernel", &recipe()));
+        fs::read_to_string(entry.join("release")).ok()
+    }
+
     /// The folder with `vmlinux` and the trees `guest`, `peer` and `host`, and the kernel's release.
-    fn kernel_package(&self, task: &Task) -> Result<(PathBuf, String), Error> {
-        let recipe =
-            [debian::SUITE, PACKAGES, GUEST_EARLY, PEER_EARLY, HOST_EARLY, LOADABLE].map(str::as_bytes);
-        let entry = self.cache.entry("kernel", &recipe, task, |out| {
+    pub(crate) fn kernel_package(&self, task: &Task) -> Result<(PathBuf, String), Error> {
+        let entry = self.cache.fetched("kernel", &recipe(), task, |out| {
             let tools = debian::extract(&self.settings, PACKAGES, &out.join("packages"), &task.part(0..80))?;
             task.step("choosing kernel modules", 80);
             unpack(&tools, out)?;
@@ -118,6 +133,10 @@ impl Builder {
         let release = fs::read_to_string(entry.join("release")).at("reading the release in", &entry)?;
         Ok((entry, release))
     }
+}
+
+fn recipe() -> [&'static [u8]; 6] {
+    [debian::SUITE, PACKAGES, GUEST_EARLY, PEER_EARLY, HOST_EARLY, LOADABLE].map(str::as_bytes)
 }
 
 fn unpack(tools: &Tools, out: &Path) -> Result<(), Error> {

@@ -7,6 +7,7 @@ mod archive;
 mod built_in;
 mod cache;
 mod debian;
+mod edition;
 mod error;
 mod ext4;
 mod import;
@@ -30,6 +31,7 @@ use tokio::net::UnixListener;
 pub use crate::built_in::{Built, BuiltIn};
 use crate::cache::Cache;
 use crate::debian::Tools;
+pub use crate::edition::{Choice, Edition, Editions, Source};
 use crate::error::At;
 pub use crate::error::Error;
 pub use crate::import::Imported;
@@ -82,7 +84,9 @@ pub struct Images(Arc<Builder>);
 
 /// The blocking half of [`Images`].
 struct Builder {
+    /// An edition's, or else the shared one.
     cache: Cache,
+    shared: PathBuf,
     settings: Settings,
 }
 
@@ -90,12 +94,24 @@ impl Images {
     pub fn new(cache: impl Into<PathBuf>, settings: Settings) -> Self {
         let folder = cache.into();
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let cache = Cache { folder, read_only: Path::new(BUILDER_SOCKET).exists() };
-        Self(Arc::new(Builder { cache, settings }))
+        let cache =
+            Cache { folder: folder.clone(), read_only: Path::new(BUILDER_SOCKET).exists(), pinned: false };
+        Self(Arc::new(Builder { cache, shared: folder, settings }))
     }
 
+    /// The shared cache.
     pub fn cache(&self) -> &Path {
-        &self.0.cache.folder
+        &self.0.shared
+    }
+
+    /// The name of the edition that this gets things from.
+    pub fn edition(&self) -> Option<&str> {
+        self.0.edition()
+    }
+
+    /// The kernel's release, unless it has yet to be fetched.
+    pub fn fetched_release(&self) -> Option<String> {
+        self.0.fetched_release()
     }
 
     pub async fn kernel(&self, progress: Progress) -> Result<Kernel, Error> {
@@ -151,7 +167,7 @@ impl Images {
 
     async fn run<T: DeserializeOwned>(&self, job: Job, progress: Progress) -> Result<T, Error> {
         let result = match job.clone().run_here(self.0.clone(), progress.clone()).await {
-            Err(Error::NotCached(_)) => job.run_outside(progress).await,
+            Err(Error::NotCached(_)) => job.run_outside(&self.0, progress).await,
             result => result,
         };
         serde_json::from_value(result?).map_err(job::malformed)
@@ -159,10 +175,22 @@ impl Images {
 }
 
 impl Builder {
+    /// For the edition in this folder, or for the shared cache.
+    fn of_edition(&self, folder: Option<PathBuf>) -> Arc<Self> {
+        let (pinned, shared) = (folder.is_some(), self.shared.clone());
+        let cache =
+            Cache { folder: folder.unwrap_or(shared.clone()), read_only: self.cache.read_only, pinned };
+        Arc::new(Self { cache, shared, settings: self.settings.clone() })
+    }
+
+    fn edition(&self) -> Option<&str> {
+        self.cache.folder.file_name().filter(|_| self.cache.pinned)?.to_str()
+    }
+
     fn tools(&self, name: &str, packages: &str, task: &Task) -> Result<Tools, Error> {
         let recipe = [debian::SUITE.as_bytes(), packages.as_bytes()];
         let extract = |out: &Path| debian::extract(&self.settings, packages, out, task).map(drop);
-        self.cache.entry(name, &recipe, task, extract).map(Tools)
+        self.cache.fetched(name, &recipe, task, extract).map(Tools)
     }
 }
 

@@ -9,13 +9,14 @@ use crate::error::Result;
 use crate::extract::{Api, Body, Who};
 use crate::reply::{Reply, reply};
 use crate::server::App;
-use crate::wire::{DaemonStatus, Jail, SparesRequest, Success};
+use crate::wire::{DaemonStatus, EditionRequest, Jail, SparesRequest, Success};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(daemon_status))
         .routes(routes!(stop_daemon))
         .routes(routes!(set_spares))
+        .routes(routes!(use_edition))
         .routes(routes!(jail))
 }
 
@@ -25,6 +26,7 @@ fn status_of(control: &Control) -> Result<DaemonStatus> {
         version: env!("CARGO_PKG_VERSION").into(),
         host: status.host,
         hypervisor: status.hypervisor.name().into(),
+        kernel: control.kernel_release(),
         running_sandboxes: status.running,
         spare_machines: status.spares,
         spares_per_template: status.spares_per_template,
@@ -63,5 +65,16 @@ async fn set_spares(
 ) -> Result<Reply<DaemonStatus>> {
     caller.require_operator()?;
     control.set_spares(request.count.into()).await;
+    Ok(reply("daemon.status", status_of(&control)?))
+}
+
+/// Has starts use another of the home's kernels and images. `slipway image update` and `rollback` call it.
+#[utoipa::path(put, path = "/daemon/edition", request_body = EditionRequest, responses((status = 200, body = Success<DaemonStatus>)))]
+async fn use_edition(
+    control: Api,
+    caller: Who,
+    Body(request): Body<EditionRequest>,
+) -> Result<Reply<DaemonStatus>> {
+    control.use_edition(&caller, request.name.as_deref()).await?;
     Ok(reply("daemon.status", status_of(&control)?))
 }

@@ -12,6 +12,7 @@ mod disks;
 mod environments;
 mod exec;
 mod files;
+mod health;
 mod images;
 mod keys;
 mod lifecycle;
@@ -32,7 +33,8 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::server::App;
 
 /// The paths that anyone may call.
-pub(crate) const TOKENLESS: [&str; 3] = ["/openapi.json", "/dashboard/sign-in", "/transfers"];
+pub(crate) const TOKENLESS: &[&str] =
+    &["/openapi.json", "/dashboard/sign-in", "/transfers", "/health", "/health/live", "/health/ready"];
 
 type Routes = OpenApiRouter<App>;
 
@@ -57,6 +59,7 @@ pub(crate) fn all() -> Routes {
         .merge(disks::routes())
         .merge(environments::routes())
         .merge(exec::routes())
+        .merge(health::routes())
         .merge(images::routes())
         .merge(lifecycle::routes())
         .merge(network::routes())

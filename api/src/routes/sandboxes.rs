@@ -46,7 +46,13 @@ async fn list(
 /// With what its open disk says, beside what its record does.
 fn live(control: &Api, sandbox: slipway_control::Sandbox) -> Sandbox {
     let safety = control.safety(&sandbox);
-    Sandbox { stored_up_to: safety.stored_up_to, save_error: safety.problem, ..sandbox.into() }
+    let kernel_outdated = control.has_old_kernel(&sandbox);
+    Sandbox {
+        kernel_outdated,
+        stored_up_to: safety.stored_up_to,
+        save_error: safety.problem,
+        ..sandbox.into()
+    }
 }
 
 fn filter(query: Vec<(String, String)>) -> Result<Filter> {

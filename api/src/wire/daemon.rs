@@ -10,6 +10,8 @@ pub struct DaemonStatus {
     pub host: String,
     /// `kvm`, `emulated` or `none`.
     pub hypervisor: String,
+    /// The release of the kernel that starts get, once it has been fetched.
+    pub kernel: Option<String>,
     pub running_sandboxes: usize,
     pub spare_machines: usize,
     /// As `config.toml` has it.

@@ -30,6 +30,10 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub ownership: super::teams::Ownership,
     pub image: String,
+    /// The release of the kernel that it runs, or that its saved memory holds.
+    pub kernel: Option<String>,
+    /// In a list or a description: a stop and a resume would give it a newer kernel.
+    pub kernel_outdated: bool,
     pub forked_from: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     pub labels: Pairs,
@@ -90,6 +94,8 @@ impl From<slipway_control::Sandbox> for Sandbox {
         let saved_at = sandbox.saved_at.filter(|_| !sandbox.ephemeral);
         let setup = sandbox.setup();
         Self {
+            kernel: sandbox.kernel().map(Into::into),
+            kernel_outdated: false,
             memory_saved: sandbox.saved_memory().is_some(),
             environment: sandbox.environment.as_ref().map(|pin| pin.name.clone()),
             environment_version: sandbox.environment.as_ref().map(|pin| pin.version),

@@ -101,6 +101,7 @@ impl Disk {
             ToDisk::Evict(pack) => self.base.close(pack),
             ToDisk::Switch { layer } => {
                 self.report_reads();
+                self.report_served(1);
                 self.next_layers
                     .extend(descriptors.into_iter().next().map(|file| Layer::new(layer, file.into())));
             }

@@ -10,7 +10,7 @@ use super::base::Mapping;
 use super::ring::{Action, Operation};
 use super::{Disk, IoError, Job, Piece};
 use crate::format::journal::slot_offset;
-use crate::format::link::{MAX_MISSES, MISS_BLOCKS, RECORDED_BLOCKS, ToStore, cache_offset};
+use crate::format::link::{MAX_MISSES, MISS_BLOCKS, RECORDED_BLOCKS, SERVED_BLOCKS, ToStore, cache_offset};
 use crate::{BLOCK_SIZE, Extent};
 
 enum Parked {
@@ -23,6 +23,8 @@ pub(super) struct Misses {
     /// By the number that the store was told.
     asked: Slab<Parked>,
     waiting: VecDeque<Parked>,
+    /// Blocks read from cache files that the store has not heard of.
+    served: u64,
     /// The first reads, and how many blocks they cover.
     pub(super) recording: Option<(Vec<(u64, u32)>, u64)>,
 }
@@ -86,10 +88,21 @@ impl Disk {
                 continue;
             };
             let Piece { request, buffers, .. } = self.cut(&mut piece, count * BLOCK_SIZE - skip);
+            if pack.is_some() {
+                self.misses.served += buffers.len().div_ceil(BLOCK_SIZE);
+                self.report_served(SERVED_BLOCKS);
+            }
             let job = Job::Read { request, pack };
             self.ring.push(Operation { action: Action::Read, file, offset: offset + skip, buffers, job });
         }
         self.end_piece(piece.request, Ok(()));
+    }
+
+    pub(super) fn report_served(&mut self, at_least: u64) {
+        if self.misses.served >= at_least {
+            let blocks = mem::take(&mut self.misses.served);
+            self.send(&ToStore::Served(blocks));
+        }
     }
 
     pub(super) fn read_done(&mut self, mut operation: Operation<Job>, result: Result<u64, i32>) {

@@ -16,6 +16,8 @@ pub(crate) const MAX_MISSES: usize = 64;
 pub(crate) const MISS_BLOCKS: u64 = 128;
 /// The most blocks in the record of a start's reads: 48 MiB.
 pub(crate) const RECORDED_BLOCKS: u64 = 12288;
+/// A Disk says how much it has read of its base each time that comes to this: 16 MiB.
+pub(crate) const SERVED_BLOCKS: u64 = 4096;
 
 /// Where a block of a pack lies in its cache file, after the header.
 pub(crate) fn cache_offset(ordinal: u32) -> u64 {
@@ -99,6 +101,8 @@ pub(crate) enum ToStore {
     Usage(Usage),
     /// First block and count of the first reads, in order.
     Reads(Vec<(u64, u32)>),
+    /// This many more blocks were read from cache files.
+    Served(u64),
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

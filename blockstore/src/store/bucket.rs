@@ -15,6 +15,7 @@ use object_store::{
     Certificate, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
 };
 
+use super::activity::{Operation, RequestCounts};
 use crate::files::Files;
 use crate::{Error, Event, Result};
 
@@ -25,6 +26,7 @@ pub struct Bucket {
     folder: Option<PathBuf>,
     remote: bool,
     files: Files,
+    pub(super) requests: Arc<RequestCounts>,
 }
 
 /// How a remote bucket is reached, beside what the `AWS_*` variables say.
@@ -120,7 +122,7 @@ impl Bucket {
 
     /// Any object store. A `remote` one is encrypted.
     pub fn custom(objects: Arc<dyn ObjectStore>, remote: bool) -> Self {
-        Self { objects, folder: None, remote, files: Files::default() }
+        Self { objects, folder: None, remote, files: Files::default(), requests: Arc::default() }
     }
 
     pub fn is_remote(&self) -> bool {
@@ -138,7 +140,8 @@ impl Bucket {
 
     /// A whole object, or `None` if it is not there.
     pub(super) async fn get(&self, name: &str) -> Result<Option<Bytes>> {
-        match async { self.objects.get(&name.into()).await?.bytes().await }.await {
+        let reply = async { self.objects.get(&name.into()).await?.bytes().await }.await;
+        match self.requests.count(Operation::Get, reply) {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             bytes => bytes.map(Some).map_err(failed("reading", name)),
         }
@@ -154,7 +157,7 @@ impl Bucket {
         let reply = reply.unwrap_or_else(|late| {
             Err(object_store::Error::Generic { store: "bucket", source: late.into() })
         });
-        match reply.map_err(failed("reading", name)) {
+        match self.requests.count(Operation::Get, reply).map_err(failed("reading", name)) {
             Err(Error::Bucket { source, .. }) if is_wrong_answer(&source) => Err(Error::Damaged {
                 what: name.into(),
                 problem: "the bucket answers with other bytes than were asked for",
@@ -174,7 +177,7 @@ impl Bucket {
 
     /// An object's size, or `None` if it is not there.
     pub(super) async fn size(&self, name: &str) -> Result<Option<u64>> {
-        match self.objects.head(&name.into()).await {
+        match self.requests.count(Operation::Head, self.objects.head(&name.into()).await) {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             meta => meta.map(|meta| Some(meta.size)).map_err(failed("reading", name)),
         }
@@ -198,7 +201,8 @@ impl Bucket {
 
     async fn write(&self, name: &str, payload: PutPayload, mode: PutMode) -> object_store::Result<()> {
         self.files.saw(Event::Bucket);
-        self.objects.put_opts(&name.into(), payload, mode.into()).await?;
+        self.requests
+            .count(Operation::Put, self.objects.put_opts(&name.into(), payload, mode.into()).await)?;
         self.files.saw(Event::Bucket);
         Ok(())
     }
@@ -206,7 +210,7 @@ impl Bucket {
     /// Deletes an object, if it is there.
     pub(super) async fn delete(&self, name: &str) -> Result<()> {
         self.files.saw(Event::Bucket);
-        match self.objects.delete(&name.into()).await {
+        match self.requests.count(Operation::Delete, self.objects.delete(&name.into()).await) {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => self.files.saw(Event::Bucket),
             Err(error) => return Err(failed("deleting", name)(error)),
         }
@@ -216,7 +220,8 @@ impl Bucket {
     /// The names and sizes of the objects under a folder, in order.
     pub(super) async fn list(&self, folder: &str) -> Result<Vec<(String, u64)>> {
         let listed = self.objects.list(Some(&folder.into())).map_ok(|meta| (meta.location.into(), meta.size));
-        let mut listed: Vec<_> = listed.try_collect().await.map_err(failed("listing", folder))?;
+        let listed = self.requests.count(Operation::List, listed.try_collect().await);
+        let mut listed: Vec<_> = listed.map_err(failed("listing", folder))?;
         listed.sort();
         Ok(listed)
     }

@@ -1,5 +1,6 @@
 //! The daemon's half: the bucket, the catalog, the cache, and the volumes that save into them.
 
+mod activity;
 mod bucket;
 mod bundle;
 mod cache;
@@ -17,6 +18,7 @@ mod overlays;
 mod ownership;
 mod pack_builder;
 mod packs;
+mod probe;
 mod reader;
 mod records;
 mod save;
@@ -33,6 +35,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use self::activity::{Activity, OpenVolume, Requests};
 pub use self::bucket::{Access, Bucket};
 pub use self::bundle::Bundle;
 use self::cache::Cache;
@@ -129,6 +132,7 @@ struct Inner {
     overlays: Overlays,
     reserve: Reserve,
     traffic: hydrate::Traffic,
+    reads: activity::ReadCounts,
     startup_loads: startup::Loads,
 }
 
@@ -157,6 +161,7 @@ impl Store {
                 overlays: Overlays::open(config.folder.join("overlays"), files)?,
                 reserve: Reserve::new(&config.folder, config.reserve_bytes),
                 traffic: hydrate::Traffic::default(),
+                reads: activity::ReadCounts::default(),
                 startup_loads: startup::Loads::default(),
                 bucket,
                 catalog,

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -21,7 +22,8 @@ use super::packs::Outage;
 use super::tree::Marks;
 use super::volume::Shared;
 use crate::format::link::{
-    Grant, LINK_VERSION, MAX_MISSES, MISS_BLOCKS, Open, Opening, RECORDED_BLOCKS, ToDisk, ToStore,
+    Grant, LINK_VERSION, MAX_MISSES, MISS_BLOCKS, Open, Opening, RECORDED_BLOCKS, SERVED_BLOCKS, ToDisk,
+    ToStore,
 };
 use crate::{Error, Result, Root, Stall};
 
@@ -266,6 +268,9 @@ impl Session {
                         (state.usage, state.changed) = (usage, state.changed.max(usage.changed))
                     });
                 }
+                ToStore::Served(blocks) => {
+                    shared.store.0.reads.read.fetch_add(blocks.min(2 * SERVED_BLOCKS), Relaxed);
+                }
                 ToStore::Reads(reads) => {
                     let total: u64 = reads.iter().map(|(_, count)| u64::from(*count)).sum();
                     if total > RECORDED_BLOCKS
@@ -295,7 +300,7 @@ impl Session {
             self.read_ahead(&shared, blocks.clone());
         }
         let filled =
-            shared.store.patiently(Outage::WaitOut, || fill_range(&shared, blocks.clone(), data)).await;
+            shared.store.patiently(Outage::WaitOut, || fill_miss(&shared, blocks.clone(), data)).await;
         let leases = filled.inspect_err(|error| {
             tracing::error!(disk = shared.id, block = blocks.start, error = error.report(), "a read failed");
         });
@@ -341,13 +346,22 @@ impl Session {
     }
 }
 
-/// Caches the nodes that lead to these blocks of the base, and with `data` the blocks too.
-async fn fill_range(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<Vec<Lease>> {
+/// As [`fill_range`], for a read that is waiting.
+async fn fill_miss(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<Vec<Lease>> {
+    let (leases, missed) = fill_range(shared, blocks, data).await?;
+    shared.store.0.reads.missed.fetch_add(missed, Relaxed);
+    Ok(leases)
+}
+
+/// Caches the nodes that lead to these blocks of the base, and with `data` the blocks too. Also gives how many
+/// of the blocks were not cached.
+async fn fill_range(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<(Vec<Lease>, u64)> {
     let top = shared.base.borrow().top;
     let resolved = shared.store.resolve(top, blocks).await?;
     let mut wanted = Marks::default();
-    resolved.nodes.iter().for_each(|at| wanted.insert(at.blocks()));
     resolved.runs.iter().filter(|_| data).for_each(|(_, run)| wanted.insert(*run));
+    let missed = shared.store.uncached(&wanted);
+    resolved.nodes.iter().for_each(|at| wanted.insert(at.blocks()));
     let fill = |(pack, blocks)| async move { shared.store.fill(pack, &blocks).await };
-    stream::iter(wanted.0).map(fill).buffer_unordered(16).try_collect().await
+    Ok((stream::iter(wanted.0).map(fill).buffer_unordered(16).try_collect().await?, missed))
 }

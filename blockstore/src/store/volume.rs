@@ -32,7 +32,7 @@ pub struct Status {
 pub struct Volume(Arc<Handle>);
 
 pub(super) struct Handle {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     _close: DropGuard,
 }
 
@@ -67,6 +67,7 @@ pub(super) struct State {
     /// The newest layer that may hold a change, and the newest that is saved.
     pub(super) changed: u64,
     pub(super) saved: u64,
+    pub(super) first_changes: super::activity::FirstChanges,
     /// What the last start read, and whether the base's start-up set is made from that.
     pub(super) reads: Vec<(u64, u32)>,
     pub(super) reads_stored: bool,
@@ -96,6 +97,8 @@ impl Shared {
     pub(super) fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
+        let State { first_changes, changed, saved, .. } = &mut *state;
+        first_changes.follow(*changed, *saved);
         let linked = state.session.as_ref().is_some_and(|session| !session.ended.is_cancelled());
         let changed = state.changed > state.saved;
         let new = Status {
@@ -166,7 +169,7 @@ impl Store {
             hydration: watch::Sender::default(),
             saving: Arc::default(),
             changing: Default::default(),
-            state: Mutex::default(),
+            state: Mutex::new(State { first_changes: self.earlier_changes(id), ..State::default() }),
             lost: Notify::new(),
             warmed: CancellationToken::new(),
             started: CancellationToken::new(),

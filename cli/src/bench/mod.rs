@@ -134,7 +134,7 @@ async fn peer_files(program: PathBuf, with_base: bool) -> Result<firecracker::Fi
             .expect("showing progress does not panic")
             .show(&format!("{}: {}", step.what, step.doing), step.percent);
     });
-    let images = Config::from_environment()?.images();
+    let images = Config::from_environment()?.editions().current()?;
     let files = async {
         let kernel = images.kernel(progress.clone()).await?;
         Ok(firecracker::Files {

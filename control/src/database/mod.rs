@@ -11,6 +11,7 @@
 
 mod moving;
 mod postgres;
+mod probe;
 mod schema;
 #[cfg(test)]
 mod tests;

@@ -28,6 +28,11 @@ const LULL: Duration = Duration::from_secs(1);
 pub(crate) struct Uses(Mutex<HashMap<String, u32>>);
 
 impl Uses {
+    /// Call it when the templates are gone, so that names earn theirs again.
+    pub(crate) fn clear(&self) {
+        self.0.lock().clear();
+    }
+
     /// True at the one use that earns a template.
     fn count(&self, name: &str) -> bool {
         let mut uses = self.0.lock();

@@ -211,6 +211,10 @@ impl Runner {
 
     async fn fail(&self, why: String) -> Result<()> {
         tracing::warn!(sandbox = self.id, "{why}");
+        self.control
+            .metrics
+            .lost_machines
+            .inc_by(self.slot.read(|held| held.record.state == State::Ready).into());
         self.control.apply(&self.id, |sandbox| sandbox.failed(why)).await.map(drop)
     }
 

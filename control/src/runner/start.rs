@@ -94,6 +94,7 @@ impl Runner {
                     .map(drop)
             }
             Some(Err(error)) => {
+                self.control.metrics.failed_starts.inc();
                 let cause = self.unreadable().await.unwrap_or(error);
                 self.fail(format!("it could not start: {}", describe(&cause))).await
             }
@@ -127,6 +128,8 @@ impl Runner {
         if record.saved_memory().is_none() && record.memory.as_ref().is_some_and(|saved| !saved.used) {
             self.lost_memory = Some("its memory was saved at another size".into());
         }
+        let mut kernel =
+            memory.map_or(record.last_kernel(), |saved| saved.kernel.as_deref()).map(String::from);
         let (guest, source, warm, plugged) = match self.guest() {
             // A stop was called off, or the daemon died in the middle of this start.
             Some(guest) => {
@@ -138,7 +141,11 @@ impl Runner {
                 watch.lap("overlay");
                 let untouched = (!volume.status().borrow().changed).then(|| volume.base());
                 let found = match memory {
-                    None => self.control.machine_for(record.size.shape(), untouched, progress).await?,
+                    None => {
+                        let current = self.control.kernel(progress.clone()).await?;
+                        kernel = Some(current.release.clone());
+                        self.control.machine_for(&current, record.size.shape(), untouched, progress).await?
+                    }
                     Some(_) if untouched.is_none() => {
                         return self.without_memory("its disk has changed since".into());
                     }
@@ -192,7 +199,10 @@ impl Runner {
             .take(16)
             .map(|text| text.chars().take(500).collect())
             .collect();
-        let report = StartReport { machine: source.into(), warm, phases: watch.phases, warnings };
+        // A daemon that died during a first start left a machine, and no word of its kernel.
+        let kernel = kernel.or_else(|| self.control.kernel_release());
+        let report = StartReport { machine: source.into(), warm, kernel, phases: watch.phases, warnings };
+        self.control.metrics.started(&report);
         Ok(Some(Up { guest, report, unwritten: ready.unwritten }))
     }
 

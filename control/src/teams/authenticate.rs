@@ -15,10 +15,12 @@ use tokio::sync::watch;
 
 use super::Caller;
 use super::caller::Identity;
+use super::keys::MONITOR;
 use crate::database::{now, timestamp};
 use crate::{Control, Error, Refusal, Result};
 
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
+const MONITOR_PATIENCE: Duration = Duration::from_secs(2);
 /// An account that has been quiet may spend this much of its rate at once.
 const BURST: Duration = Duration::from_secs(5);
 
@@ -72,6 +74,11 @@ impl Control {
             Some((identity, at)) if identity.generation == generation && at.elapsed() < TRUSTED_FOR => {
                 identity
             }
+            Some((identity, _))
+                if identity.generation == generation && identity.scope.actions == [MONITOR] =>
+            {
+                self.identify_monitor(identity).await?
+            }
             _ => {
                 let identity = Arc::new(self.read_identity(hash, generation).await?);
                 known.keys.lock().insert(hash.into(), (identity.clone(), Instant::now()));
@@ -86,6 +93,23 @@ impl Control {
             let message = format!("the operator has suspended {}", identity.person.login);
             return Err(Error::refused(Refusal::Forbidden, "account_suspended", message));
         }
+        Ok(identity)
+    }
+
+    /// Metrics matter most while the database is away, so a key that can only read those is then still trusted.
+    async fn identify_monitor(&self, last: Arc<Identity>) -> Result<Arc<Identity>> {
+        let read =
+            tokio::time::timeout(MONITOR_PATIENCE, self.read_identity(&last.hash, last.generation)).await;
+        let mut keys = self.teams.known.keys.lock();
+        let identity = match read {
+            Ok(Ok(identity)) => Arc::new(identity),
+            Ok(Err(error @ Error::Refused { .. })) => {
+                keys.remove(&last.hash);
+                return Err(error);
+            }
+            _ => last,
+        };
+        keys.insert(identity.hash.clone(), (identity.clone(), Instant::now()));
         Ok(identity)
     }
 

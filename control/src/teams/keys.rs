@@ -11,7 +11,8 @@ use crate::database::{now, timestamp};
 use crate::{Control, Error, Refusal, Result, Sandbox, ids};
 
 pub const EVERYTHING: &str = "*";
-/// Boat's names, and the two for disks and images.
+pub(super) const MONITOR: &str = "monitor";
+/// Boat's names, the two for disks and images, and one for an operator's metrics.
 pub const ACTIONS: &[&str] = &[
     "sandbox.create",
     "sandbox.read",
@@ -34,6 +35,7 @@ pub const ACTIONS: &[&str] = &[
     "disk.write",
     "account.read",
     "account.admin",
+    MONITOR,
     EVERYTHING,
 ];
 /// Each with its actions, between spaces.

@@ -6,8 +6,15 @@ use serde_json::{Value, json};
 use super::User;
 use crate::harness::{eventually, shared};
 
-const TOKENLESS: &[&str] =
-    &["GET /openapi.json", "GET /transfers", "PUT /transfers", "POST /dashboard/sign-in"];
+const TOKENLESS: &[&str] = &[
+    "GET /openapi.json",
+    "GET /transfers",
+    "PUT /transfers",
+    "POST /dashboard/sign-in",
+    "GET /health",
+    "GET /health/live",
+    "GET /health/ready",
+];
 /// The name is of something new, in the caller's own account.
 const NAMES_ITS_OWN: &[&str] = &["PUT /images/{name}", "POST /images/{name}/pull", "PUT /disks/{disk}/image"];
 const OPERATORS: &[&str] = &["/store", "/daemon/", "/wallets", "/accounts"];
@@ -96,7 +103,7 @@ fn no_route_lets_the_wrong_caller_through() {
                 let request = body.into_iter().fold(request, |request, body| request.json(body));
                 let reply = request.header("Upgrade", "nbd").send().unwrap();
                 let (status, reply) = (reply.status().as_u16(), reply.text().unwrap());
-                if status >= 500 || !right(status, &reply) {
+                if (status >= 500 && !template.starts_with("/health")) || !right(status, &reply) {
                     wrong.push(format!(
                         "{route} as {who}: {status} {}",
                         reply.chars().take(200).collect::<String>()
@@ -106,7 +113,7 @@ fn no_route_lets_the_wrong_caller_through() {
             routes += 1;
             if TOKENLESS.contains(&route.as_str()) {
                 expect("a stranger", &stranger, None, &|status, _| {
-                    status >= 400 || template == "/openapi.json"
+                    status >= 400 || template == "/openapi.json" || template.starts_with("/health")
                 });
                 continue;
             }

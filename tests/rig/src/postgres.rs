@@ -123,6 +123,16 @@ impl TestDatabase {
         vec![("SLIPWAY_DATABASE".into(), self.url())]
     }
 
+    /// Lets connections in, or else ends them all and refuses new ones.
+    pub fn admit(&self, open: bool) {
+        let name = &self.name;
+        SERVER.sql("postgres", &format!("ALTER DATABASE {name} ALLOW_CONNECTIONS {open}"));
+        let end = format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'");
+        if !open {
+            SERVER.sql("postgres", &end);
+        }
+    }
+
     /// Runs statements, and gives the rows a line each, with `|` between columns.
     #[track_caller]
     pub fn sql(&self, statements: &str) -> String {
