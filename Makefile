@@ -21,7 +21,7 @@ lint:
 	target/tools/python/bin/ruff check tests/sdk tests/dashboard
 	target/tools/python/bin/ruff format --check tests/sdk tests/dashboard
 	cd api/dashboard && biome ci --error-on-warnings && tsc
-	shellcheck .ci/run images/recipes/*.sh $$(grep -rlE '^#!.*sh$$' scripts)
+	shellcheck .ci/run images/recipes/*.sh packaging/debian/p* $$(grep -rlE '^#!.*sh$$' scripts)
 
 # Starts, commands and stops. SLIPWAY_BENCH_FIRECRACKER names a Firecracker binary to compare with.
 bench: build
@@ -72,3 +72,12 @@ bench-network: build
 bench-jail:
 	scripts/install-prerequisites run
 	cargo test --release --workspace --test jail-cost -- --nocapture
+
+# A Debian package, and a bundle of the kernel and images, in target/dist.
+.PHONY: dist test-dist
+dist: build
+	scripts/build-dist target/release/slipway target/dist
+
+# Those two on a clean Debian with systemd and no network. It takes root, or sudo.
+test-dist: dist
+	scripts/test-dist target/dist
