@@ -3,7 +3,7 @@
 //!     make bench-bucket [CASES="replay hydration"]
 //!
 //! `guest` runs `base` on real guests, and records the boot and the disk that the other cases use natively.
-//! `SLIPWAY_BENCH_BINARY` names another build to measure.
+//! `SLIPWAY_BENCH_BINARY` names another build to measure, and `SLIPWAY_BENCH_REQUESTS` lists a replay's requests.
 
 mod guest;
 mod home;

@@ -42,7 +42,14 @@ fn cold(boot: &Boot, home: &Home, disk: &str) -> (Cost, Vec<Vec<u8>>) {
     let began = Instant::now();
     let mut served = home.serve(disk);
     let read = replay(boot, &mut served.client);
-    (Cost::new(began.elapsed(), &home.bucket.proxy.take()), read)
+    let (time, seen) = (began.elapsed(), home.bucket.proxy.take());
+    if seen.len() < 16 && std::env::var_os("SLIPWAY_BENCH_REQUESTS").is_some() {
+        for seen in &seen {
+            let (at, request) = (seen.began.saturating_duration_since(began), &seen.request);
+            println!("    {at:>8.1?} {} {} {} bytes", request.method, request.target, seen.downloaded);
+        }
+    }
+    (Cost::new(time, &seen), read)
 }
 
 fn cold_verified(boot: &Boot, home: &Home, disk: &str) -> Cost {

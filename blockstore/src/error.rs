@@ -42,6 +42,8 @@ pub enum Error {
     Discarded(String),
     #[error("disk {0} stopped before its last writes were sealed; what it had flushed can still be saved")]
     Interrupted(String),
+    #[error("disk {0} keeps overlays open that it was told to close, and gets no more")]
+    Hoarding(String),
     #[error("disk {id} has {queued} saves waiting for the bucket, which is the limit: stop it, then save it")]
     Backlog { id: String, queued: usize },
     #[error("the save took so long that its packs were released for collection: save again")]
@@ -73,9 +75,11 @@ impl Error {
             _ if self.is_out_of_space() => ErrorKind::NoSpace,
             Self::Invalid(_) => ErrorKind::Invalid,
             Self::Discarded(_) => ErrorKind::NotFound,
-            Self::InUse(_) | Self::Interrupted(_) | Self::Backlog { .. } | Self::Expired => {
-                ErrorKind::Conflict
-            }
+            Self::InUse(_)
+            | Self::Interrupted(_)
+            | Self::Hoarding(_)
+            | Self::Backlog { .. }
+            | Self::Expired => ErrorKind::Conflict,
             Self::Bucket { .. } | Self::Catalog(_) => ErrorKind::Unavailable,
             Self::Missing { .. } | Self::UnknownPack(_) | Self::Damaged { .. } => ErrorKind::Damaged,
             Self::Version { .. } | Self::WrongKey(_) | Self::MissingKey(_) | Self::NotOwner(_) => {

@@ -12,6 +12,7 @@
 #![doc = include_str!("../examples/fork.rs")]
 //! ```
 
+mod cache_file;
 mod disk;
 mod error;
 mod extent_map;

@@ -15,9 +15,11 @@ CREATE TABLE packs (
     bytes BIGINT NOT NULL,
     blocks BIGINT NOT NULL,
     stamp BIGINT NOT NULL,
-    condemned BIGINT NOT NULL
+    condemned BIGINT NOT NULL,
+    damaged BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX packs_by_domain ON packs (domain);
+CREATE INDEX damaged_packs ON packs (id) WHERE damaged = 1;
 
 -- The packs that saves in flight rely on.
 CREATE TABLE pins (

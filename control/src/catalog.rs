@@ -189,6 +189,18 @@ impl Catalog for SqlCatalog {
             == 1)
     }
 
+    async fn damaged(&self) -> Result<Vec<PackId>, BoxError> {
+        let ids: Vec<String> =
+            sqlx::query_scalar("SELECT id FROM packs WHERE damaged = 1").fetch_all(&self.0).await?;
+        Ok(ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?)
+    }
+
+    async fn set_damaged(&self, id: PackId, damaged: bool) -> Result<(), BoxError> {
+        let query = sqlx::query("UPDATE packs SET damaged = $1 WHERE id = $2 AND damaged <> $1");
+        query.bind(i64::from(damaged)).bind(id.to_string()).execute(&self.0).await?;
+        Ok(())
+    }
+
     async fn remove(&self, id: PackId, generation: u64) -> Result<(), BoxError> {
         let query = sqlx::query("DELETE FROM packs WHERE id = $1 AND generation = $2 AND condemned = 1");
         query.bind(id.to_string()).bind(i64::try_from(generation)?).execute(&self.0).await?;

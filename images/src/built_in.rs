@@ -94,7 +94,7 @@ impl Builder {
         let disk = self.built_in_disk(image, &task.part(0..90))?;
         let bytes = fs::metadata(&disk).at("examining", &disk)?.len();
         let id = hex::encode(ext4::uuid(&disk).at("reading", &disk)?);
-        let name = format!("{}-bundle", image.name());
+        let name = format!("{}-packed", image.name());
         // A release may change the block store's format.
         let recipe = [id.as_bytes(), env!("CARGO_PKG_VERSION").as_bytes()];
         let entry = self.cache.entry(&name, &recipe, task, |out| {

@@ -3,16 +3,18 @@
 //! A block is read from a file only where its grant says that it is present. The store writes such a range
 //! once and evicts whole files, so it stays right for as long as the file is open.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
+use crate::cache_file::block_offset;
 use crate::format::block_set::BlockSet;
 use crate::format::ids::Blocks;
-use crate::format::link::{Grant, cache_offset};
+use crate::format::link::Grant;
 use crate::format::node::{Node, NodeRef, reach};
 use crate::{BLOCK, PackId};
 
@@ -37,9 +39,9 @@ struct CacheFile {
 #[derive(Default)]
 pub(super) struct Base {
     top: Option<NodeRef>,
-    nodes: HashMap<(PackId, u16), Node>,
+    nodes: FxHashMap<(PackId, u16), Node>,
     node_bytes: usize,
-    files: HashMap<PackId, CacheFile>,
+    files: FxHashMap<PackId, CacheFile>,
     clock: u64,
     /// Packs whose files could not be read, for the store to hear of.
     pub(super) damaged: Vec<PackId>,
@@ -48,7 +50,7 @@ pub(super) struct Base {
 impl Base {
     pub(super) fn set_top(&mut self, top: Option<NodeRef>) {
         if self.top != top {
-            (self.top, self.nodes, self.node_bytes) = (top, HashMap::new(), 0);
+            (self.top, self.nodes, self.node_bytes) = (top, FxHashMap::default(), 0);
         }
     }
 
@@ -72,8 +74,10 @@ impl Base {
         self.files.clear();
     }
 
-    pub(super) fn distrust(&mut self, pack: PackId) {
-        if self.files.remove(&pack).is_some() {
+    /// Gives up a file that has failed a read, unless another has taken its place already.
+    pub(super) fn distrust(&mut self, pack: PackId, file: &Arc<File>) {
+        if self.files.get(&pack).is_some_and(|current| Arc::ptr_eq(&current.file, file)) {
+            self.close(pack);
             self.damaged.push(pack);
         }
     }
@@ -115,21 +119,21 @@ impl Base {
         Mapping::Zeros(end - block)
     }
 
-    /// Reads a node in place. It is nearly always in the page cache, and is then kept.
+    /// Reads a node in place. It is nearly always in the page cache, has a checksum of its own, and is then kept.
     fn load(&mut self, at: NodeRef) -> bool {
         let blocks = at.blocks();
         let Some((file, _)) = self.cached(blocks).filter(|(_, count)| *count == blocks.count) else {
             return false;
         };
         let mut bytes = vec![0; blocks.count as usize * BLOCK];
-        let read = file.read_exact_at(&mut bytes, cache_offset(blocks.first));
+        let read = file.read_exact_at(&mut bytes, block_offset(blocks.first));
         let Some(node) = read.ok().and_then(|()| Node::decode(&bytes, at.height).ok()) else {
-            self.distrust(at.pack);
+            self.distrust(at.pack, &file);
             return false;
         };
         self.node_bytes += node.weight();
         if self.node_bytes > MAX_NODE_BYTES {
-            // The map's order is random, so this drops a random eighth of the leaves.
+            // Packs have random names, so this drops an arbitrary eighth of the leaves.
             let bytes = &mut self.node_bytes;
             self.nodes.retain(|_, old| {
                 let keep = *bytes <= MAX_NODE_BYTES / 8 * 7 || old.runs.is_empty();

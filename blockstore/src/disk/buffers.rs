@@ -5,11 +5,13 @@
 use libc::iovec;
 
 /// Memory that stays valid while this exists.
+#[derive(Clone)]
 pub(super) struct Buffers {
     parts: Parts,
     len: u64,
 }
 
+#[derive(Clone)]
 enum Parts {
     /// The usual case, which needs no allocation.
     One(iovec),
@@ -70,6 +72,8 @@ impl Buffers {
         self.len -= len;
         let parts = match &mut self.parts {
             Parts::One(one) => Parts::One(cut(one, len as usize)),
+            Parts::Many(many) if many[0].iov_len as u64 == len => Parts::One(many.remove(0)),
+            Parts::Many(many) if many[0].iov_len as u64 > len => Parts::One(cut(&mut many[0], len as usize)),
             Parts::Many(many) => {
                 let (mut whole, mut left) = (0, len as usize);
                 while many[whole].iov_len <= left {
@@ -88,6 +92,24 @@ impl Buffers {
     pub(super) fn join<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
         let parts: Vec<_> = all.flat_map(Self::parts).copied().collect();
         Self { len: parts.iter().map(|part| part.iov_len as u64).sum(), parts: Parts::Many(parts) }
+    }
+
+    /// Copies this to the start of `bytes`, which must be long enough.
+    pub(super) fn copy_to(&self, mut bytes: &mut [u8]) {
+        for part in self.parts() {
+            let to = bytes.split_off_mut(..part.iov_len).expect("it has room");
+            // SAFETY: `new` was promised that the part is valid, and `to` is as long and is borrowed apart.
+            unsafe { to.as_mut_ptr().copy_from_nonoverlapping(part.iov_base.cast(), to.len()) };
+        }
+    }
+
+    /// Fills this from the start of `bytes`, which must be long enough.
+    pub(super) fn fill_from(self, mut bytes: &[u8]) {
+        for part in self.parts() {
+            let from = bytes.split_off(..part.iov_len).expect("it has enough");
+            // SAFETY: only the buffers of reads come here, and `new` was promised that those are writable.
+            unsafe { part.iov_base.cast::<u8>().copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        }
     }
 
     pub(super) fn fill_with_zeros(self) {

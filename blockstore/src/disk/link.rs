@@ -50,13 +50,14 @@ impl Disk {
         }
         if first {
             self.layers = added;
+            self.writes.max_unsaved_bytes = u64::MAX;
             self.misses.recording = opening.record_reads.then(Default::default);
         } else {
             self.layers.retain(|layer| opening.layers.contains(&layer.number));
             self.next_layers.extend(added);
         }
         (self.volume, self.size) = (opening.volume, opening.size);
-        self.writes.max_unsaved_bytes = opening.max_unsaved_bytes;
+        self.writes.max_unsaved_bytes = self.writes.max_unsaved_bytes.min(opening.max_unsaved_bytes);
         self.base.set_top(opening.top);
         // The new store does not know who holds the old files, so it could never ask for them back.
         self.base.close_all();

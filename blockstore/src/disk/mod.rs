@@ -1,8 +1,8 @@
 //! The data path: reads and writes on one thread, from descriptors that the store sends.
 //!
 //! A read takes each block from the newest overlay that has it, or else from the base tree through the cache
-//! files. A write goes to the newest overlay. Nothing here opens a file, hashes or waits for the store, except
-//! that a read of something uncached is parked until the store answers.
+//! files. A write goes to the newest overlay. Nothing here opens a file or waits for the store, except that a
+//! read of something uncached is parked until the store answers.
 
 mod base;
 mod blocking;
@@ -12,6 +12,7 @@ mod layer;
 mod link;
 mod read;
 mod ring;
+mod verify;
 mod write;
 
 use std::collections::VecDeque;
@@ -28,10 +29,12 @@ use self::layer::Layer;
 use self::link::Link;
 use self::read::Misses;
 use self::ring::{Completion, Ring};
+use self::verify::Verifier;
 use self::write::{CopyUp, Placed, Writes};
 use crate::files::Files;
+use crate::format::ids::Blocks;
 use crate::format::link::Usage;
-use crate::{BLOCK_SIZE, PackId, Witness};
+use crate::{BLOCK_SIZE, Witness};
 
 const MAX_TRANSFER: u64 = 1 << 30;
 
@@ -123,11 +126,22 @@ struct Piece {
 
 /// What an operation on the ring is for.
 enum Job {
-    Read { request: usize, pack: Option<PackId> },
+    /// A piece that lies in these blocks of a pack, or else in an overlay.
+    Read {
+        piece: Piece,
+        cached: Option<Blocks>,
+    },
     Write(Vec<Placed>),
-    CopyUp { copy: Box<CopyUp>, slot: u64 },
-    Sync { began: u64 },
-    Journal { bytes: Vec<u8> },
+    CopyUp {
+        copy: Box<CopyUp>,
+        slot: u64,
+    },
+    Sync {
+        began: u64,
+    },
+    Journal {
+        bytes: Vec<u8>,
+    },
 }
 
 /// An open disk. Its owner polls [`AsFd::as_fd`], and calls [`Disk::drive`] when that is readable and after
@@ -139,6 +153,7 @@ pub struct Disk {
     volume: String,
     size: u64,
     base: Base,
+    verifier: Verifier,
     /// Oldest first. The last takes the writes.
     layers: Vec<Layer>,
     /// Layers to switch to once no write is in flight.
@@ -162,6 +177,7 @@ impl Disk {
             volume: String::new(),
             size: 0,
             base: Base::default(),
+            verifier: Verifier::default(),
             layers: Vec::new(),
             next_layers: VecDeque::new(),
             requests: Slab::new(),
@@ -189,6 +205,12 @@ impl Disk {
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// How long an overlay file can get. It never rises once the Disk is linked, so a jail can hold it to this.
+    pub fn largest_file(&self) -> u64 {
+        // The write that crosses the bound is still made.
+        crate::format::journal::slot_offset(0) + self.writes.bound() + MAX_TRANSFER + BLOCK_SIZE
     }
 
     /// Requests that were submitted and have not been reported.
@@ -236,7 +258,8 @@ impl Disk {
         }
     }
 
-    /// Starts what was submitted, serves the link, and reports what has finished. It never sleeps.
+    /// Starts what was submitted, serves the link, and reports what has finished. It waits for nothing but the
+    /// page cache.
     pub fn drive(&mut self, done: impl FnMut(u64, Result<(), IoError>)) {
         self.turn(false);
         self.report(done);

@@ -9,8 +9,10 @@ use slab::Slab;
 use super::base::Mapping;
 use super::ring::{Action, Operation};
 use super::{Disk, IoError, Job, Piece};
+use crate::cache_file::block_offset;
+use crate::format::ids::Blocks;
 use crate::format::journal::slot_offset;
-use crate::format::link::{MAX_MISSES, MISS_BLOCKS, RECORDED_BLOCKS, SERVED_BLOCKS, ToStore, cache_offset};
+use crate::format::link::{MAX_MISSES, MISS_BLOCKS, RECORDED_BLOCKS, SERVED_BLOCKS, ToStore};
 use crate::{BLOCK_SIZE, Extent};
 
 enum Parked {
@@ -70,10 +72,9 @@ impl Disk {
                 Source::Overlay { layer, slot, count } => {
                     Some((self.layers[layer].file.clone(), slot_offset(slot), count, None))
                 }
-                Source::Base(Mapping::Data(blocks)) => self
-                    .base
-                    .cached(blocks)
-                    .map(|(file, count)| (file, cache_offset(blocks.first), count.into(), Some(blocks.pack))),
+                Source::Base(Mapping::Data(blocks)) => self.base.cached(blocks).map(|(file, count)| {
+                    (file, block_offset(blocks.first), count.into(), Some(Blocks { count, ..blocks }))
+                }),
                 Source::Base(Mapping::Unknown(_)) => None,
                 Source::Base(Mapping::Zeros(count)) => {
                     let zeros = piece.buffers.take(count * BLOCK_SIZE - skip);
@@ -82,17 +83,17 @@ impl Disk {
                     continue;
                 }
             };
-            let Some((file, offset, count, pack)) = found else {
+            let Some((file, offset, count, cached)) = found else {
                 let missed = self.cut(&mut piece, MISS_BLOCKS * BLOCK_SIZE - skip);
                 self.park(Parked::Read(missed));
                 continue;
             };
-            let Piece { request, buffers, .. } = self.cut(&mut piece, count * BLOCK_SIZE - skip);
-            if pack.is_some() {
+            let head = self.cut(&mut piece, count * BLOCK_SIZE - skip);
+            let (buffers, job) = (head.buffers.clone(), Job::Read { piece: head, cached });
+            if cached.is_some() {
                 self.misses.served += buffers.len().div_ceil(BLOCK_SIZE);
                 self.report_served(SERVED_BLOCKS);
             }
-            let job = Job::Read { request, pack };
             self.ring.push(Operation { action: Action::Read, file, offset: offset + skip, buffers, job });
         }
         self.end_piece(piece.request, Ok(()));
@@ -106,23 +107,27 @@ impl Disk {
     }
 
     pub(super) fn read_done(&mut self, mut operation: Operation<Job>, result: Result<u64, i32>) {
-        let Job::Read { request, pack } = operation.job else { return };
-        match result {
-            Ok(read) if read == operation.buffers.len() => self.end_piece(request, Ok(())),
+        let result = match result {
+            Ok(read) if read == operation.buffers.len() => Ok(()),
             Ok(read @ 1..) => {
                 operation.buffers.take(read);
                 operation.offset += read;
-                self.ring.push(operation);
+                return self.ring.push(operation);
             }
-            ended_or_failed => {
-                let errno = ended_or_failed.err().unwrap_or(libc::EIO);
-                if let (Some(pack), libc::EIO) = (pack, errno) {
-                    self.base.distrust(pack);
-                    self.ask();
-                }
-                self.end_piece(request, Err(IoError::Failed(errno)));
-            }
+            ended_or_failed => Err(IoError::Failed(ended_or_failed.err().unwrap_or(libc::EIO))),
+        };
+        let Operation { file, job: Job::Read { piece, cached }, .. } = operation else { return };
+        // A bad buffer is the caller's fault, and fetching again would not mend it.
+        let Some(blocks) = cached.filter(|_| result != Err(IoError::Failed(libc::EFAULT))) else {
+            return self.end_piece(piece.request, result);
+        };
+        if self.verifier.confirm(&file, blocks, piece.offset % BLOCK_SIZE, piece.buffers.clone()) {
+            return self.end_piece(piece.request, Ok(()));
         }
+        // The store hears of the damage first, and so answers the miss with a new file.
+        self.base.distrust(blocks.pack, &file);
+        self.ask();
+        self.read(piece);
     }
 
     pub(super) fn load_map(&mut self, request: usize, mut blocks: Range<u64>) {

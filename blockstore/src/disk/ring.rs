@@ -1,6 +1,9 @@
 //! The io_uring, restricted to reading, writing, syncing and polling descriptors that the process holds.
 //!
 //! An operation owns its file and its list of buffers until it completes, and dropping the ring waits for all.
+//!
+//! On ext4 and FUSE the kernel hands every buffered write to a worker thread, which costs more than a small write
+//! does. So those are made here and now, for as long as they return promptly.
 
 #![expect(unsafe_code, reason = "the kernel is given pointers")]
 
@@ -9,6 +12,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use io_uring::register::Restriction;
 use io_uring::types::{Fd, FsyncFlags};
@@ -21,6 +25,12 @@ const ENTRIES: u32 = 256;
 /// Marks the `user_data` of a poll, which has no slot.
 const POLL: u64 = 1 << 63;
 const POLL_REMOVE: u64 = 1 << 62;
+/// The largest write that is made without the ring.
+const DIRECT_BYTES: u64 = 256 << 10;
+/// One that takes this long has been throttled, or has met a busy journal. Writes then go to the ring for `REST`
+/// times as long as it took, so that this thread is seldom held up.
+const SLOW: Duration = Duration::from_millis(2);
+const REST: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {
@@ -52,6 +62,9 @@ pub(super) struct Ring<T> {
     /// Entries that the kernel has not been given. It never has more than its completion queue holds.
     backlog: VecDeque<squeue::Entry>,
     in_kernel: usize,
+    /// Writes that were made directly, with their lengths.
+    written: VecDeque<(Operation<T>, u64)>,
+    direct_from: Instant,
     /// The `user_data` of the poll that is waiting.
     poll: Option<u64>,
     polls: u64,
@@ -77,12 +90,32 @@ impl<T> Ring<T> {
             operations: Slab::new(),
             backlog: VecDeque::new(),
             in_kernel: 0,
+            written: VecDeque::new(),
+            direct_from: Instant::now(),
             poll: None,
             polls: 0,
         })
     }
 
+    /// The bytes written. A write that fails is left for the ring to try and to report.
+    fn write_directly(&mut self, operation: &Operation<T>) -> Option<u64> {
+        let small = matches!(operation.action, Action::Write) && operation.buffers.len() <= DIRECT_BYTES;
+        let began = small.then(Instant::now).filter(|now| *now >= self.direct_from)?;
+        let (fd, parts) = (operation.file.as_raw_fd(), operation.buffers.parts());
+        let count = parts.len().min(MAX_PARTS) as i32;
+        // SAFETY: `Buffers` keeps the memory of its parts valid, and the kernel only reads it.
+        let written = unsafe { libc::pwritev(fd, parts.as_ptr(), count, operation.offset as i64) };
+        let took = began.elapsed();
+        if took > SLOW {
+            self.direct_from = began + took * REST;
+        }
+        written.try_into().ok()
+    }
+
     pub(super) fn push(&mut self, operation: Operation<T>) {
+        if let Some(len) = self.write_directly(&operation) {
+            return self.written.push_back((operation, len));
+        }
         let (fd, offset) = (Fd(operation.file.as_raw_fd()), operation.offset);
         let flags = if matches!(operation.action, Action::WriteDurably) { libc::RWF_DSYNC } else { 0 };
         // A list of several parts is on the heap, so it stays put when the operation moves into its slot.
@@ -141,7 +174,7 @@ impl<T> Ring<T> {
             let last = self.backlog.is_empty() || self.in_kernel == 2 * ENTRIES as usize;
             let queued = queue.len();
             drop(queue);
-            let wait = wait && last && self.in_kernel > 0;
+            let wait = wait && last && self.in_kernel > 0 && self.written.is_empty();
             if queued == 0 && !wait {
                 return;
             }
@@ -161,6 +194,9 @@ impl<T> Ring<T> {
 
     pub(super) fn reap(&mut self) -> Option<Completion<T>> {
         loop {
+            if let Some((operation, len)) = self.written.pop_front() {
+                return Some(Completion::Done(operation, Ok(len)));
+            }
             let entry = self.ring.completion().next()?;
             self.in_kernel -= 1;
             let key = entry.user_data();
@@ -181,12 +217,12 @@ impl<T> Ring<T> {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.operations.is_empty()
+        self.operations.is_empty() && self.written.is_empty()
     }
 
-    /// Whether [`Ring::submit`] would give the kernel anything.
+    /// Whether [`Ring::submit`] would give the kernel anything, or a direct write is yet to be reaped.
     pub(super) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty() && self.in_kernel < 2 * ENTRIES as usize
+        !self.written.is_empty() || !self.backlog.is_empty() && self.in_kernel < 2 * ENTRIES as usize
     }
 }
 
@@ -200,6 +236,7 @@ impl<T> AsFd for Ring<T> {
 impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
         self.stop_polling();
+        self.written.clear();
         self.backlog.retain(|entry| entry.get_user_data() == POLL_REMOVE);
         while self.in_kernel > 0 {
             self.submit(true);

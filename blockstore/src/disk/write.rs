@@ -66,6 +66,12 @@ pub(super) struct Writes {
     pub(super) max_unsaved_bytes: u64,
 }
 
+impl Writes {
+    pub(super) fn bound(&self) -> u64 {
+        self.max_unsaved_bytes.clamp(2, MAX_SLOTS / 2 * BLOCK_SIZE)
+    }
+}
+
 impl Disk {
     fn newest(&mut self) -> &mut Layer {
         self.layers.last_mut().expect("a disk that has a size has a layer")
@@ -78,8 +84,8 @@ impl Disk {
     /// Whether `1 / share` of the bound on unsaved writes, or of the journal, is used.
     fn has_used(&self, share: u64) -> bool {
         let journal = self.layers.last().map_or(0, Layer::journal_bytes);
-        let bound = self.writes.max_unsaved_bytes.clamp(2, MAX_SLOTS / 2 * BLOCK_SIZE);
-        self.unsaved_bytes() >= bound / share || journal >= (JOURNAL_BYTES - JOURNAL_SLACK) / share
+        self.unsaved_bytes() >= self.writes.bound() / share
+            || journal >= (JOURNAL_BYTES - JOURNAL_SLACK) / share
     }
 
     fn must_hold(&self) -> bool {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::block_set::BlockSet;
 use super::node::NodeRef;
-use crate::{BLOCK_SIZE, PackId};
+use crate::PackId;
 
 /// A Disk outlives an upgrade of the daemon, so any change to these messages needs a new version.
 pub(crate) const LINK_VERSION: u32 = 1;
@@ -18,11 +18,6 @@ pub(crate) const MISS_BLOCKS: u64 = 128;
 pub(crate) const RECORDED_BLOCKS: u64 = 12288;
 /// A Disk says how much it has read of its base each time that comes to this: 16 MiB.
 pub(crate) const SERVED_BLOCKS: u64 = 4096;
-
-/// Where a block of a pack lies in its cache file, after the header.
-pub(crate) fn cache_offset(ordinal: u32) -> u64 {
-    (u64::from(ordinal) + 1) * BLOCK_SIZE
-}
 
 /// Why a disk's writes are waiting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +83,7 @@ pub(crate) enum ToStore {
         count: u64,
         data: bool,
     },
-    /// This pack's cache file could not be read.
+    /// This pack's cache file could not be read, or does not match its checksums.
     Damaged(PackId),
     Switched {
         layer: u64,

@@ -138,9 +138,21 @@ impl Layout {
     /// Those that are not live are zeros.
     pub(crate) fn unpack(&self, frames: Range<u32>, bytes: &[u8], origin: u64) -> Result<Vec<u8>, Malformed> {
         let mut blocks = vec![0; frames.len() * FRAME_BYTES];
-        for (number, out) in frames.zip(blocks.chunks_mut(FRAME_BYTES)) {
+        self.unpack_into(frames.start, bytes, origin, &mut blocks).map(|()| blocks)
+    }
+
+    /// As [`Layout::unpack`], for as many frames from `first` as fill `blocks`.
+    pub(crate) fn unpack_into(
+        &self,
+        first: u32,
+        bytes: &[u8],
+        origin: u64,
+        blocks: &mut [u8],
+    ) -> Result<(), Malformed> {
+        for (number, out) in (first..).zip(blocks.chunks_mut(FRAME_BYTES)) {
             let mask = self.live.mask(number * FRAME_BLOCKS);
             if mask == 0 {
+                out.fill(0);
                 continue;
             }
             let packed = self.seal.open(label(b'F', number, mask), self.sealed(number, bytes, origin)?)?;
@@ -158,7 +170,7 @@ impl Layout {
                 }
             }
         }
-        Ok(blocks)
+        Ok(())
     }
 
     /// The `whole` pack with only the blocks in `keep`, under `seal`. Untouched frames are not recompressed.

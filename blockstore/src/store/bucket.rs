@@ -12,7 +12,7 @@ use object_store::client::DnsResolver;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{
-    Certificate, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+    Certificate, ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
 };
 
 use super::activity::{Operation, RequestCounts};
@@ -64,6 +64,13 @@ fn failed(action: &'static str, name: &str) -> impl FnOnce(object_store::Error) 
         object_store::Error::NotFound { .. } if action == "reading" => Error::Missing { object: name.into() },
         source => Error::Bucket { action, object: name.into(), source: source.into() },
     }
+}
+
+/// A guest may be waiting, so a reply that hangs is given up long before an upload would be. One that is only slow is
+/// not: with many at once on a narrow link, none would ever end.
+async fn unless_silent<T>(step: impl Future<Output = object_store::Result<T>>) -> object_store::Result<T> {
+    let heard = tokio::time::timeout(Duration::from_secs(10), step).await;
+    heard.unwrap_or_else(|late| Err(object_store::Error::Generic { store: "bucket", source: late.into() }))
 }
 
 /// Whether a ranged read was answered in full, but not with that range. Any other failure counts as an outage,
@@ -151,12 +158,7 @@ impl Bucket {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        // A guest may be waiting, so a reply that hangs is given up long before an upload would be.
-        let limit = Duration::from_secs(10 + (range.end - range.start) / (256 << 10));
-        let reply = tokio::time::timeout(limit, self.objects.get_range(&name.into(), range.clone())).await;
-        let reply = reply.unwrap_or_else(|late| {
-            Err(object_store::Error::Generic { store: "bucket", source: late.into() })
-        });
+        let reply = self.read(name, range.clone()).await;
         match self.requests.count(Operation::Get, reply).map_err(failed("reading", name)) {
             Err(Error::Bucket { source, .. }) if is_wrong_answer(&source) => Err(Error::Damaged {
                 what: name.into(),
@@ -168,6 +170,22 @@ impl Bucket {
             }
             reply => reply,
         }
+    }
+
+    async fn read(&self, name: &str, range: Range<u64>) -> object_store::Result<Bytes> {
+        let (path, len) = (name.into(), (range.end - range.start) as usize);
+        let options = GetOptions { range: Some(range.into()), ..Default::default() };
+        let reply = unless_silent(self.objects.get_opts(&path, options)).await?;
+        if self.folder.is_some() {
+            return reply.bytes().await;
+        }
+        let (mut chunks, mut bytes) = (reply.into_stream(), Vec::with_capacity(len));
+        while bytes.len() <= len
+            && let Some(chunk) = unless_silent(chunks.try_next()).await?
+        {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes.into())
     }
 
     async fn is_shorter(&self, name: &str, len: u64) -> bool {

@@ -1,4 +1,4 @@
-//! The local cache: for each pack, a sparse file of verified, uncompressed blocks.
+//! The local cache: for each pack, a sparse file of verified, uncompressed blocks with their checksums.
 //!
 //! Disks read these files directly. So a block is written once, and only whole files are evicted, their holders
 //! being asked to close them. A file's header lists the blocks that were synced before it was written.
@@ -17,10 +17,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::names_in;
+use crate::cache_file::{self, Sum, block_offset, sum_offset};
 use crate::files::Files;
 use crate::format::block_set::BlockSet;
 use crate::format::ids::random;
-use crate::format::link::{Grant, cache_offset};
+use crate::format::link::Grant;
 use crate::format::{self, Magic};
 use crate::{BLOCK, BLOCK_SIZE, Error, PackId, Result};
 
@@ -128,6 +129,13 @@ impl Entry {
     }
 }
 
+/// Blocks on their way into a file.
+struct Run<'a> {
+    ordinals: Range<u32>,
+    bytes: &'a [u8],
+    sums: &'a [Sum],
+}
+
 pub(super) struct Cache {
     folder: PathBuf,
     pub(super) limit: u64,
@@ -142,12 +150,17 @@ pub(super) struct Cache {
     runtime: tokio::runtime::Handle,
 }
 
+/// What a file counts for. Its checksums, a thousandth of it, are left out.
+fn size_of_file(present: &BlockSet) -> u64 {
+    (u64::from(present.count()) + 1) * BLOCK_SIZE
+}
+
 fn read_header(path: &Path) -> Option<Header> {
     let (file, mut block) = (File::open(path).ok()?, [0; BLOCK]);
     file.read_exact_at(&mut block, 0).ok()?;
     let (header, _): (Header, _) = format::decode(MAGIC, &block).ok()?;
     let end = header.present.runs().last().map_or(0, |run| run.end);
-    (file.metadata().ok()?.len() >= cache_offset(end)).then_some(header)
+    (file.metadata().ok()?.len() >= block_offset(end)).then_some(header)
 }
 
 impl Cache {
@@ -180,7 +193,7 @@ impl Cache {
     fn insert(&self, header: Header, path: PathBuf) -> Arc<Entry> {
         let mut entries = self.entries.lock();
         let entry = entries.entry(header.pack).or_insert_with(|| {
-            let (serial, bytes) = (self.clock.fetch_add(1, Relaxed), cache_offset(header.present.count()));
+            let (serial, bytes) = (self.clock.fetch_add(1, Relaxed), size_of_file(&header.present));
             self.bytes.fetch_add(bytes, Relaxed);
             Arc::new(Entry {
                 pack: header.pack,
@@ -277,33 +290,34 @@ impl Cache {
         entry: &Entry,
         parts: impl IntoIterator<Item = (u32, &'a [u8])>,
     ) -> Result<()> {
+        // Ahead of the lock, which others may be waiting for.
+        let summed = |(first, bytes): (u32, &'a [u8])| {
+            let sums =
+                (first..).zip(bytes.chunks(BLOCK)).map(|(at, block)| cache_file::sum(entry.pack, at, block));
+            (first, bytes, sums.collect::<Vec<_>>())
+        };
+        let parts: Vec<_> = parts.into_iter().map(summed).collect();
         let writing = entry.writing.lock();
-        let (mut present, mut file) = (entry.present(), None);
-        let fresh = present.count() == 0;
-        let written = parts.into_iter().try_for_each(|(first, bytes)| {
-            let missing: Vec<_> =
-                present.stretches(first..first + (bytes.len() / BLOCK) as u32, false).collect();
-            missing.into_iter().try_for_each(|run| {
-                let file = match &mut file {
-                    Some(file) => file,
-                    None if fresh => file.insert(self.files.create(&entry.path)?),
-                    // If the file has vanished, a new one would have zeros where blocks are said to be.
-                    None => file.insert(File::options().write(true).open(&entry.path)?),
-                };
-                let bytes = &bytes[(run.start - first) as usize * BLOCK..][..run.len() * BLOCK];
-                self.files.write(file, bytes, cache_offset(run.start))?;
-                present.insert(run);
-                io::Result::Ok(())
-            })
-        });
+        let mut present = entry.present();
+        let mut runs = Vec::new();
+        for (first, bytes, sums) in &parts {
+            runs.extend(present.stretches(*first..first + sums.len() as u32, false).map(|run| {
+                let (from, to) = ((run.start - first) as usize, (run.end - first) as usize);
+                Run { ordinals: run, bytes: &bytes[from * BLOCK..to * BLOCK], sums: &sums[from..to] }
+            }));
+        }
+        let written = self.write_runs(&entry.path, present.count() == 0, &runs);
         let mut state = entry.state.lock();
-        if state.evicted.is_none() && file.is_some() {
-            let bytes = cache_offset(present.count());
+        if state.evicted.is_none() && written.is_ok() && !runs.is_empty() {
+            runs.into_iter().for_each(|run| present.insert(run.ordinals));
+            let bytes = size_of_file(&present);
             self.bytes.fetch_add(bytes - state.bytes, Relaxed);
             (state.header.present, state.bytes, state.dirty) = (present, bytes, true);
         }
         let gone = state.evicted.is_some()
-            || written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+            || written.as_ref().is_err_and(|error| {
+                matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+            });
         drop((state, writing));
         if gone {
             self.evict(entry, Eviction::Stale);
@@ -312,6 +326,29 @@ impl Cache {
         self.trim(self.limit, true);
         self.persist_soon();
         written.map_err(Error::file("writing", &entry.path))
+    }
+
+    fn write_runs(&self, path: &Path, fresh: bool, runs: &[Run]) -> io::Result<()> {
+        let ordinals = || runs.iter().map(|run| &run.ordinals);
+        let Some(span) = ordinals().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) else {
+            return Ok(());
+        };
+        // If the file has vanished, a new one would have zeros where blocks are said to be.
+        let file = if fresh {
+            self.files.create(path)?
+        } else {
+            File::options().read(true).write(true).open(path)?
+        };
+        // The checksums go in one write, with those that lie between as they were.
+        let mut sums = vec![Sum::default(); span.len()];
+        if !fresh && runs.len() > 1 {
+            file.read_exact_at(sums.as_flattened_mut(), sum_offset(span.start))?;
+        }
+        for run in runs {
+            self.files.write(&file, run.bytes, block_offset(run.ordinals.start))?;
+            sums[(run.ordinals.start - span.start) as usize..][..run.sums.len()].copy_from_slice(run.sums);
+        }
+        self.files.write(&file, sums.as_flattened(), sum_offset(span.start))
     }
 
     /// Evicts the least recently used files until `target` bytes are left: first those that nobody holds, then

@@ -69,6 +69,10 @@ pub trait Catalog: Send + Sync + 'static {
     async fn condemn(&self, id: PackId, stamp: u64) -> Result<bool, BoxError>;
     /// Sets a pack's generation and bytes if it still has this stamp, and raises the stamp.
     async fn switch(&self, to: PackInfo, stamp: u64) -> Result<bool, BoxError>;
+    /// The packs that have been found damaged or missing, in any order. Saves reuse none of their blocks.
+    async fn damaged(&self) -> Result<Vec<PackId>, BoxError>;
+    /// Adds a pack to those, or takes it off, if it is listed.
+    async fn set_damaged(&self, id: PackId, damaged: bool) -> Result<(), BoxError>;
     /// Drops a pack if it is condemned and of this generation.
     async fn remove(&self, id: PackId, generation: u64) -> Result<(), BoxError>;
 }

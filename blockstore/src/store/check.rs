@@ -1,13 +1,13 @@
 //! Verifying everything that is stored, and measuring it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::cache::Eviction;
+use super::cache::{Cache, Eviction};
 use super::fill::Lease;
-use super::packs::{malformed, object_name};
+use super::packs::malformed;
 use super::{PackInfo, Store, blocking};
 use crate::format::block_set::BlockSet;
 use crate::format::node::{NodeRef, reach};
@@ -50,10 +50,12 @@ fn is_damage(error: &Error) -> bool {
 }
 
 /// Whether the blocks that a cache file has match these hashes. This blocks.
-fn cache_matches(lease: &Lease, hashes: &[(u32, Hash)]) -> bool {
+fn cache_matches(cache: &Cache, lease: &Lease, hashes: &[(u32, Hash)]) -> bool {
     let (present, mut block) = (lease.entry.present(), [0; BLOCK]);
     let mut cached = hashes.iter().filter(|(ordinal, _)| present.contains(*ordinal));
-    cached.all(|(ordinal, hash)| lease.read(*ordinal, &mut block).is_ok() && blake3::hash(&block) == *hash)
+    cached.all(|(ordinal, hash)| {
+        lease.read(cache, *ordinal, &mut block).is_ok() && blake3::hash(&block) == *hash
+    })
 }
 
 impl Store {
@@ -84,11 +86,16 @@ impl Store {
         self.0.packs.forget_all();
         let mut checked = Checked::default();
         let (mut good, mut missing) = (HashMap::new(), HashMap::new());
-        let listed = self.list_packs(None).await?.into_iter().filter(|pack| !pack.condemned);
+        let suspects = self.0.catalog.damaged().await.map_err(Error::Catalog)?;
+        let mut listed = self.list_packs(None).await?;
+        listed.retain(|pack| !pack.condemned);
+        let uploading: HashSet<_> =
+            listed.iter().filter(|pack| pack.pinned).map(|pack| pack.info.id).collect();
+        let mut damaged = HashSet::new();
         let check =
             |info: PackInfo| async move { self.check_pack(info).await.map(|verdict| (info, verdict)) };
         let mut verdicts =
-            stream::iter(listed.map(|pack| pack.info).collect::<Vec<_>>()).map(check).buffered(4);
+            stream::iter(listed.iter().map(|pack| pack.info).collect::<Vec<_>>()).map(check).buffered(4);
         while let Some((info, verdict)) = verdicts.try_next().await? {
             checked.packs += 1;
             checked.bytes += info.bytes;
@@ -97,9 +104,14 @@ impl Store {
             match verdict.problem {
                 // A save that failed, or is under way, leaves this too. It matters only if a root names it.
                 Some(error @ (Error::Missing { .. } | Error::UnknownPack(_))) => {
-                    drop(missing.insert(info.id, error))
+                    damaged.extend((!uploading.contains(&info.id)).then_some(info.id));
+                    missing.insert(info.id, error);
                 }
-                problem => checked.problems.extend(problem.map(|error| error.report())),
+                Some(error) => {
+                    damaged.insert(info.id);
+                    checked.problems.push(error.report());
+                }
+                None => {}
             }
         }
         let mut walk = Walk { store: self, good, verdicts: HashMap::new(), lacking: Vec::new() };
@@ -112,7 +124,10 @@ impl Store {
         }
         walk.lacking.sort_unstable();
         walk.lacking.dedup();
-        *self.0.index.damaged.lock() = walk.lacking.iter().copied().collect();
+        damaged.extend(&walk.lacking);
+        for &pack in damaged.symmetric_difference(&suspects.into_iter().collect()) {
+            self.0.catalog.set_damaged(pack, damaged.contains(&pack)).await.map_err(Error::Catalog)?;
+        }
         for pack in walk.lacking {
             let unlisted = (!walk.good.contains_key(&pack)).then_some(Error::UnknownPack(pack));
             checked.problems.extend(missing.remove(&pack).or(unlisted).map(|error| error.report()));
@@ -157,7 +172,7 @@ impl Store {
                     Err(found) => problem = problem.or(Some(found)),
                 }
             }
-            if let Some(lease) = lease.filter(|lease| !cache_matches(lease, &hashes)) {
+            if let Some(lease) = lease.filter(|lease| !cache_matches(&cache, lease, &hashes)) {
                 cache.evict(&lease.entry, Eviction::Stale);
                 verdict.dropped_cache_file = true;
             }
@@ -173,16 +188,22 @@ impl Store {
         }
     }
 
-    /// Drops a pack's cache file if it is wrong.
-    pub(super) async fn verify_cached(&self, pack: PackId) -> Result<()> {
-        let Some(lease) = self.cached_file(pack).await? else { return Ok(()) };
-        let info = self.pack_info(pack).await?;
-        let hashes = self.fetch_hashes(info).await?;
-        if !blocking(move || cache_matches(&lease, &hashes)).await {
-            tracing::warn!(pack = object_name(&info), "dropped a damaged cache file");
-            self.distrust(pack).await;
-        }
-        Ok(())
+    /// Drops a pack's cache file if a block in it does not match its checksum, and says whether it did.
+    pub(super) async fn drop_if_damaged(&self, pack: PackId) -> bool {
+        const STEP: u32 = 64;
+        let Ok(Some(lease)) = self.cached_file(pack).await else { return false };
+        let cache = self.0.cache.clone();
+        blocking(move || {
+            let (present, mut bytes) = (lease.entry.present(), vec![0; STEP as usize * BLOCK]);
+            let steps = |run: std::ops::Range<u32>| {
+                run.clone().step_by(STEP as usize).map(move |at| (at, STEP.min(run.end - at)))
+            };
+            let mut steps = present.runs().flat_map(steps);
+            steps.any(|(first, count)| {
+                lease.read(&cache, first, &mut bytes[..count as usize * BLOCK]).is_err()
+            })
+        })
+        .await
     }
 }
 

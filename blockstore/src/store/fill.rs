@@ -1,19 +1,19 @@
 //! Filling the cache from the bucket. All who want a frame at once share one fetch.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::cache::{Entry, Eviction};
+use super::cache::{Cache, Entry, Eviction};
+use super::packs::Arrived;
 use super::{Store, blocking, joined};
 use crate::format::block_set::BlockSet;
 use crate::format::ids::{Blocks, PACK_BLOCKS};
-use crate::format::link::cache_offset;
-use crate::format::pack::FRAME_BLOCKS;
-use crate::{BLOCK, Error, PackId, Result};
+use crate::format::pack::{FRAME_BLOCKS, FRAME_BYTES};
+use crate::{BLOCK, Error, PackId, Result, cache_file};
 
 /// The most blocks in one request: 4 MiB.
 const FETCH_BLOCKS: u32 = 1024;
@@ -22,6 +22,14 @@ const GAP_BLOCKS: u32 = 64;
 
 /// A miss of up to this many blocks is fetched again sooner than hydration's 4 MiB around it would arrive.
 const OVERTAKING_BLOCKS: u32 = 32;
+
+/// A reply is unpacked and cached this many frames at a time: 1 MiB.
+const STEP_FRAMES: u32 = 16;
+
+thread_local! {
+    /// Used again while it is in the CPU's cache. New memory costs a fault and a clearing for every page.
+    static UNPACKED: RefCell<Vec<u8>> = RefCell::default();
+}
 
 pub(super) struct Fetch {
     range: Range<u32>,
@@ -38,9 +46,13 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    /// Reads blocks that are present. This blocks.
-    pub(super) fn read(&self, first: u32, into: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(into, cache_offset(first)).map_err(Error::file("reading", self.entry.path()))
+    /// Reads blocks that are present, and drops the file from the cache if they are damaged. This blocks.
+    pub(super) fn read(&self, cache: &Cache, first: u32, into: &mut [u8]) -> Result<()> {
+        let read = cache_file::read(&self.file, self.entry.pack, first, into);
+        read.map_err(Error::file("reading", self.entry.path())).inspect_err(|error| {
+            tracing::warn!(error = error.report(), "dropped a damaged cache file");
+            cache.evict(&self.entry, Eviction::Stale);
+        })
     }
 }
 
@@ -112,9 +124,15 @@ impl Store {
                 for range in requests(&unclaimed) {
                     let (done, fetch) = watch::channel(());
                     fetches.push(Fetch { range: range.clone(), background, done: fetch });
-                    let needed = unclaimed.stretches(range.clone(), true).collect();
+                    let needed = Arc::new(unclaimed.stretches(range.clone(), true).collect());
                     // A task of its own, so that others are served even if this caller goes away.
-                    mine.push(tokio::spawn(self.clone().fetch_into(entry.clone(), range, needed, done)));
+                    mine.push(tokio::spawn(self.clone().fetch_into(
+                        entry.clone(),
+                        range,
+                        needed,
+                        background,
+                        done,
+                    )));
                 }
             }
             if mine.is_empty()
@@ -136,35 +154,64 @@ impl Store {
         self,
         entry: Arc<Entry>,
         range: Range<u32>,
-        needed: Vec<Range<u32>>,
+        needed: Arc<BlockSet>,
+        background: bool,
         _done: watch::Sender<()>,
     ) -> Result<()> {
-        let fetched = self.fetch(entry.pack, range).await?;
-        needed.iter().try_for_each(|run| fetched.get(run.clone()).map(drop))?;
-        // The rest of the frames is cached too, unless it may be secrets, or blocks that have since been thinned.
-        let info = fetched.pack.info;
-        let kept = if info.domain.is_secret() || info.generation < entry.generation {
-            needed
-        } else {
-            fetched.live().collect()
+        let keep = |arrived| {
+            let (store, entry, needed) = (self.clone(), entry.clone(), needed.clone());
+            async move {
+                let _core = store.0.traffic.core(background).await;
+                blocking(move || store.keep(&entry, &arrived, &needed)).await
+            }
         };
-        blocking(move || {
-            let parts = kept.into_iter().filter_map(|run| Some((run.start, fetched.get(run).ok()?)));
-            self.0.cache.write(&entry, parts).inspect_err(|error| self.relieve_cache(error))
-        })
-        .await
+        self.fetch_with(entry.pack, range, keep).await
     }
 
-    /// Reads blocks through the cache.
-    pub(super) async fn read_through(&self, blocks: Blocks) -> Result<Vec<u8>> {
-        let lease = self.fill(blocks.pack, &std::iter::once(blocks.ordinals()).collect()).await?;
-        let cache = self.0.cache.clone();
-        blocking(move || {
-            let mut bytes = vec![0; blocks.count as usize * BLOCK];
-            let read = lease.read(blocks.first, &mut bytes);
-            read.map(|()| bytes).inspect_err(|_| _ = cache.evict(&lease.entry, Eviction::Stale))
+    /// Verifies frames and caches their blocks. This blocks.
+    fn keep(&self, entry: &Entry, arrived: &Arrived, needed: &BlockSet) -> Result<()> {
+        let Arrived { pack, frames, .. } = arrived;
+        needed.runs().try_for_each(|run| pack.ensure_live(run))?;
+        // The rest of the frames is cached too, unless it may be secrets, or blocks that have since been thinned.
+        let only_needed = pack.info.domain.is_secret() || pack.info.generation < entry.generation;
+        let kept = if only_needed { needed } else { &pack.layout.live };
+        UNPACKED.with_borrow_mut(|buffer| {
+            for frame in frames.clone().step_by(STEP_FRAMES as usize) {
+                let count = STEP_FRAMES.min(frames.end - frame);
+                let (first, len) = (frame * FRAME_BLOCKS, count as usize * FRAME_BYTES);
+                buffer.resize(buffer.len().max(len), 0);
+                arrived.unpack_into(frame, &mut buffer[..len])?;
+                let part = |run: Range<u32>| {
+                    (run.start, &buffer[(run.start - first) as usize * BLOCK..][..run.len() * BLOCK])
+                };
+                let parts = kept.stretches(first..first + count * FRAME_BLOCKS, true).map(part);
+                self.0.cache.write(entry, parts).inspect_err(|error| self.relieve_cache(error))?;
+            }
+            Ok(())
         })
-        .await
+    }
+
+    /// Reads the `wanted` blocks of a pack through the cache, one after another.
+    pub(super) async fn read_through(&self, pack: PackId, wanted: &BlockSet) -> Result<Vec<u8>> {
+        let read = |lease: Lease| {
+            let (cache, wanted) = (self.0.cache.clone(), wanted.clone());
+            blocking(move || {
+                let mut bytes = vec![0; wanted.count() as usize * BLOCK];
+                let mut rest = &mut bytes[..];
+                for run in wanted.runs() {
+                    lease.read(
+                        &cache,
+                        run.start,
+                        rest.split_off_mut(..run.len() * BLOCK).unwrap_or_default(),
+                    )?;
+                }
+                Ok(bytes)
+            })
+        };
+        match read(self.fill(pack, wanted).await?).await {
+            Err(_) => read(self.fill(pack, wanted).await?).await,
+            bytes => bytes,
+        }
     }
 
     /// Drops a pack's cache file, which is wrong or out of date.

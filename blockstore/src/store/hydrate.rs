@@ -5,20 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
-use tokio::sync::Semaphore;
+use futures::{StreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::fill::requests;
 use super::packs::Outage;
 use super::tree::Marks;
 use super::volume::Shared;
 use crate::format::block_set::BlockSet;
-use crate::{BLOCK_SIZE, Error, PackId, Result, Root};
+use crate::{BLOCK_SIZE, Error, ErrorKind, PackId, Result, Root};
 
 /// How many background requests the host has in flight. While a guest waits for a miss, it has one.
 const LANES: u32 = 8;
 /// How long evictions are gathered before the disk is counted again.
 const RECOUNT_AFTER: Duration = Duration::from_millis(250);
+/// After a failure, hydration rests for the store's patience, then for twice as long each time, up to this.
+const LONGEST_REST: Duration = Duration::from_secs(600);
 
 /// How much of a volume's base is in the local cache.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub enum HydrationState {
     Complete,
     /// The cache cannot hold the rest or has been emptied, or hydration is off. The rest is fetched on demand.
     CacheFull,
-    /// Something is missing from the bucket, or damaged.
+    /// Something is missing from the bucket, or damaged. It is tried again from time to time.
     Failed,
 }
 
@@ -56,11 +58,13 @@ impl Hydration {
 pub(super) struct Traffic {
     misses: AtomicUsize,
     lanes: Semaphore,
+    cores: Arc<Semaphore>,
 }
 
 impl Default for Traffic {
     fn default() -> Self {
-        Self { misses: 0.into(), lanes: Semaphore::new(LANES as usize) }
+        let cores = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)).into();
+        Self { misses: 0.into(), lanes: Semaphore::new(LANES as usize), cores }
     }
 }
 
@@ -72,12 +76,30 @@ impl Traffic {
         self.misses.fetch_add(1, Relaxed);
         Demand(self)
     }
+
+    /// The right to unpack a reply. Those in the `background` take turns, so that a miss soon gets a core.
+    pub(super) async fn core(&self, background: bool) -> Option<OwnedSemaphorePermit> {
+        if background { self.cores.clone().acquire_owned().await.ok() } else { None }
+    }
 }
 
 impl Drop for Demand<'_> {
     fn drop(&mut self) {
         self.0.misses.fetch_sub(1, Relaxed);
     }
+}
+
+/// The requests for `needed`. As many packs as there are lanes take turns, so that their indexes are fetched together
+/// and their files are written side by side.
+fn schedule(needed: &Marks) -> Vec<(PackId, BlockSet)> {
+    let mut all = Vec::new();
+    for (number, (&pack, blocks)) in needed.0.iter().filter(|(_, blocks)| blocks.count() > 0).enumerate() {
+        for (turn, range) in requests(blocks).into_iter().enumerate() {
+            all.push(((number / LANES as usize, turn), (pack, blocks.stretches(range, true).collect())));
+        }
+    }
+    all.sort_by_key(|(order, _)| *order);
+    all.into_iter().map(|(_, request)| request).collect()
 }
 
 impl Shared {
@@ -96,6 +118,7 @@ impl Shared {
             let _started =
                 tokio::time::timeout(self.store.0.config.head_start, self.urgent.cancelled()).await;
         }
+        let mut rest = self.store.0.config.patience;
         loop {
             let root = *base.borrow_and_update();
             let fetch = self.store.0.config.hydrate && !self.state.lock().lost_for_space;
@@ -111,6 +134,7 @@ impl Shared {
             tokio::select! {
                 _ = base.changed() => {}
                 () = self.lost.notified() => tokio::time::sleep(RECOUNT_AFTER).await,
+                () = tokio::time::sleep(rest), if state == HydrationState::Failed => rest = LONGEST_REST.min(rest * 2),
             }
         }
     }
@@ -145,18 +169,19 @@ impl Shared {
                 now.state = HydrationState::Running;
             }
         });
-        let wanted = needed.0.iter().flat_map(|(&pack, blocks)| {
-            requests(blocks).into_iter().map(move |range| (pack, blocks.stretches(range, true).collect()))
-        });
-        let wanted: Vec<(PackId, BlockSet)> = wanted.collect();
         let bring = |(pack, blocks)| self.bring(pack, blocks, fetch);
-        let mut brought = stream::iter(wanted).map(bring).buffer_unordered(LANES as usize);
-        while let Some(fitted) = brought.try_next().await? {
-            if !fitted {
-                return Ok(HydrationState::CacheFull);
+        let mut brought = stream::iter(schedule(&needed)).map(bring).buffer_unordered(LANES as usize);
+        let mut outcome = Ok(HydrationState::Complete);
+        while let Some(fitted) = brought.next().await {
+            match fitted {
+                Ok(true) => {}
+                Ok(false) => return Ok(HydrationState::CacheFull),
+                // What is sound is still worth having.
+                Err(error) if error.kind() == ErrorKind::Damaged => outcome = Err(error),
+                Err(error) => return Err(error),
             }
         }
-        Ok(HydrationState::Complete)
+        outcome
     }
 
     /// Fetches blocks, unless that would push out what an open volume is using.

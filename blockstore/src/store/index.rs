@@ -121,8 +121,6 @@ pub(super) struct Index {
     /// Held while runs are replaced. New ones may be added meanwhile.
     merging: Mutex<()>,
     caught_up: Mutex<HashSet<Domain>>,
-    /// What the last check found wanting. A save that has good bytes must not trade them for these.
-    pub(super) damaged: Mutex<HashSet<PackId>>,
 }
 
 impl Index {
@@ -142,7 +140,6 @@ impl Index {
         }
         domains.values_mut().for_each(|runs| runs.sort_by_key(|run| run.sequence));
         Ok(Self {
-            damaged: Mutex::default(),
             folder,
             domains: Mutex::new(domains),
             merging: Mutex::default(),

@@ -1,6 +1,6 @@
 //! A catalog that lasts as long as its process, for tools, tests and bundles.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -17,6 +17,7 @@ struct State {
     identity: Option<String>,
     generation: u64,
     packs: BTreeMap<PackId, ListedPack>,
+    damaged: BTreeSet<PackId>,
     pins: Vec<Pin>,
 }
 
@@ -123,10 +124,25 @@ impl Catalog for MemoryCatalog {
         Ok(self.change(to.id, stamp, |pack| pack.info = to))
     }
 
+    async fn damaged(&self) -> Result<Vec<PackId>, BoxError> {
+        Ok(self.0.lock().damaged.iter().copied().collect())
+    }
+
+    async fn set_damaged(&self, id: PackId, damaged: bool) -> Result<(), BoxError> {
+        let mut state = self.0.lock();
+        if damaged && state.packs.contains_key(&id) {
+            state.damaged.insert(id);
+        } else {
+            state.damaged.remove(&id);
+        }
+        Ok(())
+    }
+
     async fn remove(&self, id: PackId, generation: u64) -> Result<(), BoxError> {
         let mut state = self.0.lock();
         if state.packs.get(&id).is_some_and(|pack| pack.condemned && pack.info.generation == generation) {
             state.packs.remove(&id);
+            state.damaged.remove(&id);
         }
         Ok(())
     }

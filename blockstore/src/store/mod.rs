@@ -133,6 +133,7 @@ struct Inner {
     reserve: Reserve,
     traffic: hydrate::Traffic,
     reads: activity::ReadCounts,
+    upload_lanes: pack_builder::Lanes,
     startup_loads: startup::Loads,
 }
 
@@ -162,6 +163,7 @@ impl Store {
                 reserve: Reserve::new(&config.folder, config.reserve_bytes),
                 traffic: hydrate::Traffic::default(),
                 reads: activity::ReadCounts::default(),
+                upload_lanes: pack_builder::Lanes::default(),
                 startup_loads: startup::Loads::default(),
                 bucket,
                 catalog,

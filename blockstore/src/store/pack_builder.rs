@@ -1,12 +1,15 @@
 //! Turning a stream of new blocks into packs in the bucket, while compressing and uploading behind it.
 //!
 //! A pack is listed and pinned before it is uploaded, so the bucket never holds one that the catalog lacks.
+//!
+//! A host's saves share its link fairly, so that a disk that is flooded leaves the others saving. Large packs take
+//! turns at a few lanes, and a save has a second one only while nobody waits. Small packs wait for nothing.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::task::JoinHandle;
 
 use super::cache::Entry;
@@ -23,6 +26,18 @@ const JOB_BYTES: usize = 8 * FRAME_BYTES;
 /// How many jobs may be unfinished, which bounds the uncompressed bytes held.
 const MAX_JOBS: usize = 64;
 const MAX_UPLOADS: usize = 2;
+const LANES: usize = 8;
+/// A pack needs no lane if a full one is this many times as large.
+const SMALL: u64 = 16;
+
+/// They are given out in the order in which they were asked for.
+pub(super) struct Lanes(Arc<Semaphore>);
+
+impl Default for Lanes {
+    fn default() -> Self {
+        Self(Semaphore::new(LANES).into())
+    }
+}
 
 struct Draft {
     id: PackId,
@@ -151,7 +166,7 @@ impl PackBuilder {
         let parts = pack::assemble(&draft.seal, blocks, &draft.hashes, draft.frames);
         let bytes = parts.iter().map(|part| part.len() as u64).sum();
         let info = PackInfo { id: draft.id, domain: self.domain, generation: 0, bytes, blocks };
-        self.finish_uploads(MAX_UPLOADS - 1).await?;
+        let lane = self.lane(bytes).await?;
         if self.ticket.pin(&self.store, &[info], &[]).await?.is_empty() {
             return Err(Error::UnknownPack(info.id));
         }
@@ -160,11 +175,25 @@ impl PackBuilder {
         let store = self.store.clone();
         let upload = async move {
             store.0.bucket.put(&object_name(&info), parts).await?;
+            drop(lane);
             store.index_pack(info.domain, info.id, hashes).await;
             Ok(())
         };
         self.uploads.push_back((info.id, tokio::spawn(upload)));
         Ok(())
+    }
+
+    /// Waits until a pack of this size may be uploaded.
+    async fn lane(&mut self, bytes: u64) -> Result<Option<OwnedSemaphorePermit>> {
+        self.finish_uploads(MAX_UPLOADS - 1).await?;
+        let lanes = self.store.0.upload_lanes.0.clone();
+        if bytes <= self.store.0.config.pack_bytes / SMALL {
+            return Ok(None);
+        } else if let Ok(spare) = lanes.clone().try_acquire_owned() {
+            return Ok(Some(spare));
+        }
+        self.finish_uploads(0).await?;
+        Ok(lanes.acquire_owned().await.ok())
     }
 
     async fn finish_uploads(&mut self, leave: usize) -> Result<()> {

@@ -9,8 +9,8 @@ use quick_cache::sync::Cache;
 
 use super::keys::IfAbsent;
 use super::{ListedPack, PackInfo, Store, blocking};
-use crate::format::Malformed;
-use crate::format::pack::{FRAME_BLOCKS, Hash, Layout};
+use crate::format::pack::{FRAME_BLOCKS, FRAME_BYTES, Hash, Layout};
+use crate::format::{Malformed, ensure};
 use crate::{BLOCK, Domain, Error, ErrorKind, PackId, Result};
 
 pub(super) fn object_name(info: &PackInfo) -> String {
@@ -36,6 +36,29 @@ pub(super) struct OpenPack {
     head: Bytes,
 }
 
+impl OpenPack {
+    pub(super) fn ensure_live(&self, ordinals: Range<u32>) -> Result<()> {
+        let live = self.layout.live.contains_all(ordinals);
+        ensure(live, "it lacks a block that a snapshot names").map_err(malformed(self.info))
+    }
+}
+
+/// Frames as they came from the bucket, not verified yet.
+pub(super) struct Arrived {
+    pub(super) pack: Arc<OpenPack>,
+    pub(super) frames: Range<u32>,
+    bytes: Bytes,
+}
+
+impl Arrived {
+    /// Verifies as many frames from `first` as fill `blocks`. This takes a while.
+    pub(super) fn unpack_into(&self, first: u32, blocks: &mut [u8]) -> Result<()> {
+        let OpenPack { info, layout, .. } = &*self.pack;
+        let origin = layout.frame_bytes(self.frames.clone()).start;
+        layout.unpack_into(first, &self.bytes, origin, blocks).map_err(malformed(*info))
+    }
+}
+
 /// Verified blocks of a pack, in whole frames.
 pub(super) struct Fetched {
     pub(super) pack: Arc<OpenPack>,
@@ -50,11 +73,7 @@ impl Fetched {
     }
 
     pub(super) fn get(&self, ordinals: Range<u32>) -> Result<&[u8]> {
-        if !self.pack.layout.live.contains_all(ordinals.clone()) {
-            return Err(malformed(self.pack.info)(Malformed::Damaged(
-                "it lacks a block that a snapshot names",
-            )));
-        }
+        self.pack.ensure_live(ordinals.clone())?;
         Ok(&self.bytes[(ordinals.start - self.first) as usize * BLOCK..][..ordinals.len() * BLOCK])
     }
 }
@@ -123,26 +142,41 @@ impl Store {
 
     /// The frames that cover `ordinals`.
     pub(super) async fn fetch(&self, id: PackId, ordinals: Range<u32>) -> Result<Fetched> {
+        let unpack = |arrived: Arrived| {
+            blocking(move || {
+                let mut bytes = vec![0; arrived.frames.len() * FRAME_BYTES];
+                arrived.unpack_into(arrived.frames.start, &mut bytes)?;
+                Ok(Fetched { first: arrived.frames.start * FRAME_BLOCKS, pack: arrived.pack, bytes })
+            })
+        };
+        self.fetch_with(id, ordinals, unpack).await
+    }
+
+    /// Gives `unpack` the frames that cover `ordinals`, and again if it finds them damaged.
+    pub(super) async fn fetch_with<T, F: Future<Output = Result<T>>>(
+        &self,
+        id: PackId,
+        ordinals: Range<u32>,
+        unpack: impl Fn(Arrived) -> F,
+    ) -> Result<T> {
         let once = || async {
             let pack = self.known_pack(id).await?;
             let frames = pack.layout.frames(ordinals.clone());
-            let range = pack.layout.frame_bytes(frames.clone());
-            let bytes = self.pack_bytes(&pack, range.clone()).await?;
-            blocking(move || {
-                let first = frames.start * FRAME_BLOCKS;
-                let bytes = pack.layout.unpack(frames, &bytes, range.start).map_err(malformed(pack.info))?;
-                Ok::<_, Error>(Fetched { pack, first, bytes })
-            })
-            .await
+            let bytes = self.pack_bytes(&pack, pack.layout.frame_bytes(frames.clone())).await?;
+            unpack(Arrived { pack, frames, bytes }).await
         };
         match once().await {
             // It may have been thinned, so look again.
-            Err(error) if error.kind() == ErrorKind::Damaged => {
-                self.0.packs.forget(id);
-                once().await
-            }
-            fetched => fetched,
+            Err(error) if error.kind() == ErrorKind::Damaged => self.0.packs.forget(id),
+            fetched => return fetched,
         }
+        let error = match once().await {
+            Err(error) if error.kind() == ErrorKind::Damaged => error,
+            fetched => return fetched,
+        };
+        // If the network did it, this costs some deduplication until the next check.
+        let _noted_or_left_to_a_check = self.0.catalog.set_damaged(id, true).await;
+        Err(error)
     }
 
     pub(super) async fn fetch_hashes(&self, info: PackInfo) -> Result<Vec<(u32, Hash)>> {
@@ -164,7 +198,8 @@ impl Store {
         outage: Outage,
         mut attempt: impl FnMut() -> F,
     ) -> Result<T> {
-        let (mut since, mut pause) = (Instant::now(), Duration::from_millis(20));
+        // It counts from the first failure, which may itself have taken long.
+        let (mut since, mut pause) = (None, Duration::from_millis(20));
         loop {
             let error = match attempt().await {
                 Ok(value) => return Ok(value),
@@ -175,9 +210,10 @@ impl Store {
                 ErrorKind::Unavailable | ErrorKind::NoSpace | ErrorKind::Internal
                     if outage == Outage::WaitOut =>
                 {
-                    since = Instant::now();
+                    since = None;
                 }
-                ErrorKind::Unavailable | ErrorKind::Damaged if since.elapsed() < self.0.config.patience => {}
+                ErrorKind::Unavailable | ErrorKind::Damaged
+                    if since.get_or_insert_with(Instant::now).elapsed() < self.0.config.patience => {}
                 _ => return Err(error),
             }
             tracing::debug!(error = error.report(), "retrying a read");

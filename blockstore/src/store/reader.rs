@@ -26,7 +26,7 @@ pub struct Reader {
     root: Root,
 }
 
-/// Whether blocks may come from the cache, whose files are not verified again when read.
+/// Whether blocks may come from the cache, whose checksums are weaker than the bucket's seals.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
     CacheFirst,
@@ -46,7 +46,7 @@ impl Store {
         blocks: u64,
         source: Source,
     ) -> Result<Vec<u8>> {
-        let (mut cached, mut wanted, mut uncached) = (Vec::new(), Marks::default(), Vec::new());
+        let (mut cached, mut uncached) = (Vec::new(), Vec::new());
         for &(place, run) in runs {
             let lease = if source == Source::CacheFirst { self.cached(run).await? } else { None };
             match lease {
@@ -61,25 +61,25 @@ impl Store {
                         self.fill(run.pack, &std::iter::once(run.ordinals()).collect()).await?,
                     ));
                 }
-                None => {
-                    wanted.insert(run);
-                    uncached.push((place, run));
-                }
+                None => uncached.push((place, run)),
             }
         }
         let mut bytes = vec![0; blocks as usize * BLOCK];
         if !cached.is_empty() {
+            let cache = self.0.cache.clone();
             let read = move || {
                 for (place, run, lease) in cached {
-                    lease.read(
-                        run.first,
-                        &mut bytes[place as usize * BLOCK..][..run.count as usize * BLOCK],
-                    )?;
+                    let into = &mut bytes[place as usize * BLOCK..][..run.count as usize * BLOCK];
+                    if lease.read(&cache, run.first, into).is_err() {
+                        uncached.push((place, run));
+                    }
                 }
-                Ok::<_, Error>(bytes)
+                (bytes, uncached)
             };
-            bytes = blocking(read).await?;
+            (bytes, uncached) = blocking(read).await;
         }
+        let mut wanted = Marks::default();
+        uncached.iter().for_each(|(_, run)| wanted.insert(*run));
         let fetches = wanted
             .0
             .iter()

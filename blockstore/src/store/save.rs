@@ -19,8 +19,10 @@ use crate::format::journal::{self, slot_offset};
 use crate::format::link::ToDisk;
 use crate::{BLOCK, Error, ErrorKind, Result, Root};
 
-/// With this many saves queued, another instant is taken only if the bucket answers.
+/// With this many saves queued, another instant is taken only once they can be stored.
 const QUEUED_SAVES: usize = 16;
+/// A Disk closes a save's overlays before it takes the next instant. One that is this far behind gets no more.
+pub(super) const LINGERING_SAVES: usize = 4;
 /// How long a dying process may take to let go of its overlay.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
@@ -99,8 +101,17 @@ impl Turn {
     pub async fn freeze(self) -> Result<Frozen> {
         let Self { volume, turn } = self;
         let shared = volume.shared();
-        if shared.session().is_some() && shared.store.0.overlays.layers(&shared.id).len() > QUEUED_SAVES {
-            shared.store.verify_owner().await?;
+        if shared.session().is_some() {
+            let caught_up = tokio::time::timeout(EXIT_WAIT, shared.lingering.acquire()).await.is_ok();
+            if !caught_up {
+                return Err(Error::Hoarding(shared.id.clone()));
+            }
+            // Whatever keeps saves failing must not use up the layers, or none could be made once it has passed.
+            // What this uploads is found again by the save.
+            let layers = shared.store.0.overlays.layers(&shared.id);
+            if layers.len() > QUEUED_SAVES {
+                volume.store_layers(layers[layers.len() - 2], SaveOptions::NOW).await?;
+            }
         }
         loop {
             let (through, session) = shared.change(begin).await?;
@@ -224,25 +235,32 @@ impl Frozen {
             }
         }
         let base = self.volume.base();
-        let (reading, through) = (shared.clone(), self.through);
-        let merged = Arc::new(blocking(move || Merged::read(&reading, through, base.blocks())).await?);
+        let (stored, stored_reads) = self.volume.store_layers(self.through, options).await?;
+        Ok(Saved { frozen: self, changed: stored.root != base, stored, stored_reads })
+    }
+}
+
+impl Volume {
+    async fn store_layers(&self, through: u64, options: SaveOptions) -> Result<(Stored, bool)> {
+        let (shared, blocks) = (self.shared(), self.base().blocks());
+        let reading = shared.clone();
+        let merged = Arc::new(blocking(move || Merged::read(&reading, through, blocks)).await?);
         shared.ensure_open()?;
-        let (stored, stored_reads) = match self.upload(merged.clone(), options, true).await {
+        match self.upload(merged.clone(), options, true).await {
             Err(error) if shared.store.spend_reserve(&error).await => {
-                self.upload(merged, options, false).await?
+                self.upload(merged, options, false).await
             }
             // Damage in old data must not keep new data from being saved.
             Err(error) if options.compact && error.kind() == ErrorKind::Damaged => {
-                self.upload(merged, SaveOptions { compact: false, ..options }, true).await?
+                self.upload(merged, SaveOptions { compact: false, ..options }, true).await
             }
-            uploaded => uploaded?,
-        };
-        Ok(Saved { frozen: self, changed: stored.root != base, stored, stored_reads })
+            uploaded => uploaded,
+        }
     }
 
     /// Gives the new root, and whether it has a new start-up set. With no `room`, it writes only what it must.
     async fn upload(&self, merged: Arc<Merged>, options: SaveOptions, room: bool) -> Result<(Stored, bool)> {
-        let (shared, base) = (self.volume.shared(), self.volume.base());
+        let (shared, base) = (self.shared(), self.base());
         let workers = if options.background { Workers::Background } else { Workers::All };
         let mut writer = Writer::new(&shared.store, shared.domain, base, workers, room);
         // Earlier saves may have moved what a start reads, even if nothing has been written since the last.
@@ -289,6 +307,27 @@ impl Frozen {
     }
 }
 
+impl Shared {
+    /// Removes the layers that are saved, and counts them as lingering until the Disk has let go. This blocks.
+    fn remove_layers(&self, through: u64) -> Result<()> {
+        let overlays = &self.store.0.overlays;
+        let saved = overlays.layers(&self.id).into_iter().take_while(|&layer| layer <= through);
+        let files: Vec<_> = saved.filter_map(|layer| overlays.read(&self.id, layer).ok()).collect();
+        overlays.remove(&self.id, through)?;
+        if files.iter().any(|file| file.try_lock_shared().is_err()) {
+            let permit = self.lingering.clone().try_acquire_owned();
+            let wait = move || {
+                files.iter().for_each(|file| drop(file.lock_shared()));
+                drop((permit, files));
+            };
+            // Not one of the runtime's threads, which it waits for at its end.
+            let _counted_unless_out_of_threads =
+                std::thread::Builder::new().name("lingering".into()).spawn(wait);
+        }
+        Ok(())
+    }
+}
+
 impl Saved {
     pub fn root(&self) -> Root {
         self.stored.root
@@ -324,7 +363,7 @@ impl Saved {
                 shared.hold(leases);
             }
             let removing = shared.clone();
-            let removed = blocking(move || removing.store.0.overlays.remove(&removing.id, through)).await;
+            let removed = blocking(move || removing.remove_layers(through)).await;
             let none_left = shared.store.0.overlays.layers(&shared.id).is_empty();
             shared.update(|state| {
                 // Once no layer is left, their numbers start again.

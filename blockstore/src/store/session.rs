@@ -37,6 +37,8 @@ const EARLY_PARTIAL_GRANTS: usize = 32;
 const READ_AHEAD: Range<u64> = 64..4096;
 /// Nothing announces that a full disk has room again, so it is looked at this often while writes wait.
 const ROOM_CHECK: Duration = Duration::from_millis(500);
+/// A Disk that reports a sound file as damaged is not heard for this long, since looking takes a while.
+const FALSE_ALARM: Duration = Duration::from_millis(500);
 
 struct Outgoing {
     message: ToDisk,
@@ -251,9 +253,9 @@ impl Session {
                     if let Some(top) = top
                         && let Ok(node) = shared.store.node(top).await
                         && (top.pack == pack || node.packs.iter().any(|(named, _)| *named == pack))
+                        && !shared.store.drop_if_damaged(pack).await
                     {
-                        let _verified = shared.store.verify_cached(pack).await;
-                        tokio::time::sleep(ROOM_CHECK).await;
+                        tokio::time::sleep(FALSE_ALARM).await;
                     }
                 }
                 ToStore::Switched { layer } => {
@@ -296,11 +298,16 @@ impl Session {
     ) {
         let _demand = shared.store.0.traffic.demand();
         shared.warmed.cancelled().await;
-        if data {
-            self.read_ahead(&shared, blocks.clone());
-        }
-        let filled =
-            shared.store.patiently(Outage::WaitOut, || fill_miss(&shared, blocks.clone(), data)).await;
+        let fill = || async {
+            let (wanted, uncached) = wanted(&shared, blocks.clone(), data).await?;
+            if data {
+                self.read_ahead(&shared, blocks.clone(), uncached == 0);
+            }
+            let leases = fill_all(&shared, wanted).await?;
+            shared.store.0.reads.missed.fetch_add(uncached, Relaxed);
+            Ok(leases)
+        };
+        let filled = shared.store.patiently(Outage::WaitOut, fill).await;
         let leases = filled.inspect_err(|error| {
             tracing::error!(disk = shared.id, block = blocks.start, error = error.report(), "a read failed");
         });
@@ -311,10 +318,11 @@ impl Session {
         shared.hold(leases.unwrap_or_default());
     }
 
-    fn read_ahead(&self, shared: &Arc<Shared>, missed: Range<u64>) {
+    fn read_ahead(&self, shared: &Arc<Shared>, missed: Range<u64>, cached: bool) {
+        // A Disk also misses what is cached but was not granted yet. That carries a window on, and opens none.
         let (ahead, window) = &mut *self.ahead.lock();
         // A miss brings whole frames, so the next one in a row starts a little further on.
-        if !(ahead.start.max(1)..=ahead.end + 16).contains(&missed.start) {
+        if cached && *window == 0 || !(ahead.start.max(1)..=ahead.end + 16).contains(&missed.start) {
             (*ahead, *window) = (missed.end..missed.end, 0);
             return;
         }
@@ -327,7 +335,10 @@ impl Session {
         {
             ahead.end = blocks.end;
             let shared = shared.clone();
-            let fill = async move { drop((fill_range(&shared, blocks, true).await, permit)) };
+            let fill = async move {
+                let _permit = permit;
+                fill_all(&shared, wanted(&shared, blocks, true).await?.0).await.map(drop)
+            };
             tokio::spawn(self.ended.clone().run_until_cancelled_owned(fill));
         }
     }
@@ -346,22 +357,19 @@ impl Session {
     }
 }
 
-/// As [`fill_range`], for a read that is waiting.
-async fn fill_miss(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<Vec<Lease>> {
-    let (leases, missed) = fill_range(shared, blocks, data).await?;
-    shared.store.0.reads.missed.fetch_add(missed, Relaxed);
-    Ok(leases)
-}
-
-/// Caches the nodes that lead to these blocks of the base, and with `data` the blocks too. Also gives how many
-/// of the blocks were not cached.
-async fn fill_range(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<(Vec<Lease>, u64)> {
+/// The nodes that lead to these blocks of the base, and with `data` the blocks too. Also gives how many of the blocks
+/// are not cached.
+async fn wanted(shared: &Shared, blocks: Range<u64>, data: bool) -> Result<(Marks, u64)> {
     let top = shared.base.borrow().top;
     let resolved = shared.store.resolve(top, blocks).await?;
     let mut wanted = Marks::default();
     resolved.runs.iter().filter(|_| data).for_each(|(_, run)| wanted.insert(*run));
-    let missed = shared.store.uncached(&wanted);
+    let uncached = shared.store.uncached(&wanted);
     resolved.nodes.iter().for_each(|at| wanted.insert(at.blocks()));
+    Ok((wanted, uncached))
+}
+
+async fn fill_all(shared: &Shared, wanted: Marks) -> Result<Vec<Lease>> {
     let fill = |(pack, blocks)| async move { shared.store.fill(pack, &blocks).await };
-    Ok((stream::iter(wanted.0).map(fill).buffer_unordered(16).try_collect().await?, missed))
+    stream::iter(wanted.0).map(fill).buffer_unordered(16).try_collect().await
 }

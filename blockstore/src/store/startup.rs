@@ -213,16 +213,7 @@ impl Writer {
         let no_hashes = |bytes: &[u8]| vec![[0; 32]; bytes.len() / BLOCK];
         let set = self.packs.push(&head, &no_hashes(&head)).await?.pack;
         for (pack, blocks) in marks.0 {
-            let lease = self.store.fill(pack, &blocks).await?;
-            let read = move || {
-                let mut bytes = vec![0; blocks.count() as usize * BLOCK];
-                let mut rest = &mut bytes[..];
-                for run in blocks.runs() {
-                    lease.read(run.start, rest.split_off_mut(..run.len() * BLOCK).unwrap_or_default())?;
-                }
-                Ok::<_, crate::Error>(bytes)
-            };
-            let bytes = super::blocking(read).await?;
+            let bytes = self.store.read_through(pack, &blocks).await?;
             self.packs.push(&bytes, &no_hashes(&bytes)).await?;
         }
         self.packs.flush().await?;

@@ -78,10 +78,11 @@ fn verify(at: NodeRef, bytes: &[u8]) -> Result<Node> {
 impl Store {
     pub(super) async fn node(&self, at: NodeRef) -> Result<Arc<Node>> {
         let load = async {
-            let mut node = verify(at, &self.read_through(at.blocks()).await?);
+            let wanted = std::iter::once(at.blocks().ordinals()).collect();
+            let mut node = verify(at, &self.read_through(at.pack, &wanted).await?);
             if node.is_err() {
                 self.distrust(at.pack).await;
-                node = verify(at, &self.read_through(at.blocks()).await?);
+                node = verify(at, &self.read_through(at.pack, &wanted).await?);
             }
             node.map(Arc::new)
         };

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::cache::{Eviction, Holder};
@@ -49,6 +49,8 @@ pub(super) struct Shared {
     /// Held while layers are added or removed, and the Disk is told.
     pub(super) changing: tokio::sync::Mutex<()>,
     pub(super) state: Mutex<State>,
+    /// One is out for each save whose overlays are removed, but are still open in the Disk and so take space.
+    pub(super) lingering: Arc<Semaphore>,
     /// A cache file that this volume used is gone.
     pub(super) lost: Notify,
     /// Cancelled once misses need not wait for the start-up set.
@@ -170,6 +172,7 @@ impl Store {
             saving: Arc::default(),
             changing: Default::default(),
             state: Mutex::new(State { first_changes: self.earlier_changes(id), ..State::default() }),
+            lingering: Semaphore::new(super::save::LINGERING_SAVES).into(),
             lost: Notify::new(),
             warmed: CancellationToken::new(),
             started: CancellationToken::new(),

@@ -225,9 +225,11 @@ impl Writer {
             return Ok(());
         }
         self.usable.extend(new.iter().map(|&pack| (pack, BlockSet::default())));
+        // A save that has good bytes must not trade them for these.
+        let damaged = self.store.0.catalog.damaged().await.map_err(Error::Catalog)?;
         for info in self.packs.ticket.pin(&self.store, &[], &new).await? {
             let live = match info.domain {
-                _ if self.store.0.index.damaged.lock().contains(&info.id) => continue,
+                _ if damaged.contains(&info.id) => continue,
                 domain if domain != self.domain && domain != Domain::PUBLIC => continue,
                 domain if domain == Domain::PUBLIC || info.generation == 0 => {
                     std::iter::once(0..info.blocks).collect()

@@ -189,7 +189,7 @@ async fn a_check_names_the_snapshots_that_damage_touches() {
 
     home.contents(start).await;
     let cached = home.files("store/cache").into_iter().max_by_key(|path| path.metadata().unwrap().len());
-    flip(&cached.unwrap(), 2 * BLOCK_SIZE);
+    flip(&cached.unwrap(), 33 * BLOCK_SIZE);
     let checked = home.store.check(&roots).await.unwrap();
     assert_eq!((checked.dropped_cache_files, checked.problems.len(), checked.damaged_roots.len()), (1, 0, 0));
     assert_same(&home.contents(start).await, &bytes[..MIB / 8]);

@@ -26,6 +26,10 @@ pub(crate) enum Fault {
     Altered,
     /// Writes and deletions wait.
     Held,
+    /// Writes and deletions fail.
+    ReadOnly,
+    /// Each write of over 64 KiB waits for a [`Faulty::let_through`].
+    Narrow,
 }
 
 #[derive(Debug, Default)]
@@ -34,6 +38,7 @@ pub(crate) struct Faulty {
     fault: watch::Sender<Fault>,
     /// Requests that the fault has touched.
     touched: watch::Sender<u64>,
+    let_through: watch::Sender<u64>,
     reads: AtomicU64,
     read_bytes: AtomicU64,
 }
@@ -53,6 +58,14 @@ impl Faulty {
         soon(self.touched.subscribe().wait_for(|touched| *touched >= times)).await.unwrap();
     }
 
+    pub(crate) fn touches(&self) -> u64 {
+        *self.touched.borrow()
+    }
+
+    pub(crate) fn let_through(&self) {
+        self.let_through.send_modify(|count| *count += 1);
+    }
+
     /// The requests and bytes since the last call.
     pub(crate) fn take_reads(&self) -> (u64, u64) {
         (self.reads.swap(0, Relaxed), self.read_bytes.swap(0, Relaxed))
@@ -68,7 +81,10 @@ impl Faulty {
     fn admit(&self, changes: bool) -> impl Future<Output = Result<()>> + use<> {
         let (mut fault, touched) = (self.fault.subscribe(), self.touched.clone());
         async move {
-            let now = *fault.borrow();
+            let now = match *fault.borrow() {
+                Fault::ReadOnly if changes => Fault::Down,
+                other => other,
+            };
             if now == Fault::Down || now == Fault::Held && changes {
                 touched.send_modify(|touched| *touched += 1);
                 fault.wait_for(|fault| *fault != Fault::Held).await.unwrap();
@@ -91,6 +107,11 @@ impl std::fmt::Display for Faulty {
 impl ObjectStore for Faulty {
     async fn put_opts(&self, path: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
         self.admit(true).await?;
+        if *self.fault.borrow() == Fault::Narrow && payload.content_length() > 64 << 10 {
+            self.touched.send_modify(|touched| *touched += 1);
+            let place = self.touches();
+            self.let_through.subscribe().wait_for(|count| *count >= place).await.unwrap();
+        }
         self.objects.put_opts(path, payload, options).await
     }
 

@@ -35,7 +35,7 @@ async fn a_disk_gets_only_its_own_packs_and_only_to_read() {
     }
     assert_eq!(files.len(), 1);
     let (file, mut block) = (File::from(files.remove(0)), vec![0; BLOCK]);
-    file.read_exact_at(&mut block, BLOCK_SIZE).unwrap();
+    file.read_exact_at(&mut block, 32 * BLOCK_SIZE).unwrap();
     assert_same(&block, &noise(2, BLOCK));
     assert!(file.write_all_at(b"x", BLOCK_SIZE).is_err() && file.set_len(0).is_err());
 }
@@ -57,6 +57,36 @@ async fn a_disk_that_oversteps_is_cut_off() {
         }
         soon(volume.status().wait_for(|status| !status.linked)).await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_disk_that_keeps_its_saved_overlays_gets_no_more() {
+    const SWITCH: u8 = 2;
+    let home = Home::new().await;
+    let (volume, link) =
+        home.store.attach("hostile", domain(), Root::empty(MIB as u64).unwrap()).await.unwrap();
+    let (mut sender, mut receiver) = slipway_ipc::asynchronous(link).unwrap();
+    let ((), mut kept) = receiver.recv().await.unwrap();
+    let hoard = async {
+        for layer in 2u64.. {
+            kept.extend(loop {
+                if let (SWITCH, files) = receiver.recv::<u8>().await.unwrap() {
+                    break files;
+                }
+            });
+            let (switched, sealed) = ((2u8, layer), (3u8, layer, None::<i32>));
+            sender.send(&switched, NO_DESCRIPTORS).await.unwrap();
+            sender.send(&sealed, NO_DESCRIPTORS).await.unwrap();
+        }
+    };
+    let save = async {
+        for _ in 0..4 {
+            home.save(&volume).await;
+        }
+        soon(volume.freeze()).await.unwrap_err()
+    };
+    let refused = tokio::select! { () = hoard => unreachable!(), refused = save => refused };
+    assert!(matches!(refused, Error::Hoarding(_)) && kept.len() == 5, "{refused}");
 }
 
 #[tokio::test]

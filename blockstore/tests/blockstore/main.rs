@@ -1,7 +1,9 @@
 //! The block store through its public API, with real files and a real io_uring.
 
 mod collection;
+mod damage;
 mod disk;
+mod fairness;
 mod faulty;
 mod full_disk;
 mod harness;

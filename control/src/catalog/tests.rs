@@ -23,7 +23,7 @@ async fn call(catalog: &dyn Catalog, step: u64) -> Result<String, BoxError> {
     let known = catalog.packs(None).await?.into_iter().find(|listed| listed.info.id == one.id);
     let stamp = known.map_or(0, |listed| listed.stamp) + u64::from(random[3].is_multiple_of(4));
     let mut pinned = Vec::new();
-    match random[0] % 12 {
+    match random[0] % 13 {
         0..3 => pinned = catalog.pin(save(step), host, &[one], &[other.id]).await?,
         3 => catalog.release(save(step.saturating_sub(2))).await?,
         4 => catalog.release_host(host).await?,
@@ -32,12 +32,15 @@ async fn call(catalog: &dyn Catalog, step: u64) -> Result<String, BoxError> {
         7 => return Ok(catalog.switch(one, stamp).await?.to_string()),
         8 => return Ok(catalog.next_generation(step / 2).await?.to_string()),
         9 => return catalog.identity(&step.to_string()).await,
+        10 => catalog.set_damaged(one.id, random[3] > 80).await?,
         _ => catalog.remove(one.id, one.generation).await?,
     }
     let (mut all, mut some) = (catalog.packs(None).await?, catalog.packs(Some(one.domain)).await?);
     [&mut all, &mut some].into_iter().for_each(|packs| packs.sort_by_key(|listed| listed.info.id));
     pinned.sort_by_key(|info| info.id);
-    Ok(format!("{:?}", (pinned, all, some, catalog.pack(one.id).await?)))
+    let mut damaged = catalog.damaged().await?;
+    damaged.sort();
+    Ok(format!("{:?}", (pinned, all, some, damaged, catalog.pack(one.id).await?)))
 }
 
 async fn a_save_commits_only_with_all_its_pins(pool: &AnyPool, folder: &Path) {

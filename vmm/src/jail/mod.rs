@@ -166,10 +166,17 @@ impl Layers {
 
 /// Bounds this process's memory for good, once the guest's size is known.
 pub(crate) fn limit_memory(shape: Shape) -> Result<()> {
-    let ours = shape.memory_bytes() + OWN_MEMORY;
-    let limit = Some(rustix::process::getrlimit(Resource::As).maximum.map_or(ours, |set| set.min(ours)));
-    rustix::process::setrlimit(Resource::As, Rlimit { current: limit, maximum: limit })
-        .during("limiting memory")
+    lower_limit(Resource::As, shape.memory_bytes() + OWN_MEMORY).during("limiting memory")
+}
+
+/// Bounds the size of any file that this process writes, for good: an `overlay`, or the guest's saved memory.
+pub(crate) fn limit_files(shape: Shape, overlay: u64) -> Result<()> {
+    lower_limit(Resource::Fsize, overlay.max(shape.memory_bytes())).during("limiting the size of files")
+}
+
+fn lower_limit(resource: Resource, ours: u64) -> rustix::io::Result<()> {
+    let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(ours, |set| set.min(ours)));
+    rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
 }
 
 fn open_proc() -> Result<OwnedFd> {

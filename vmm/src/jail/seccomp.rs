@@ -14,7 +14,7 @@ use seccompiler::{
 #[rustfmt::skip]
 const ALWAYS: &[c_long] = &[
     // Descriptors that it holds.
-    SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_ftruncate, SYS_close,
+    SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_pwritev, SYS_lseek, SYS_fstat, SYS_ftruncate, SYS_close,
     SYS_recvmsg, SYS_recvfrom, SYS_shutdown, SYS_accept4, SYS_io_uring_enter,
     // Waiting.
     SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_timerfd_settime, SYS_futex, SYS_ppoll,
@@ -55,6 +55,7 @@ impl Filter {
         let without = |index, flags: c_int| is(index, MaskedEq(flags as u64), 0);
         let null = |index| SeccompCondition::new(index, SeccompCmpArgLen::Qword, Eq, 0);
         let all = |conditions| SeccompRule::new(conditions).map(|rule| vec![rule]);
+        let own_limit = |which: u32| SeccompRule::new(vec![is(0, Eq, 0)?, is(1, Eq, which.into())?]);
 
         let kvm = KVM_REQUESTS.iter().map(|&number| one(1, MaskedEq(0xffff), 0xae00 | u64::from(number)));
         let ioctls = kvm.chain([one(1, Eq, FIONREAD), one(1, Eq, FIONBIO)]).collect::<Result<_, _>>()?;
@@ -69,7 +70,7 @@ impl Filter {
             (SYS_fcntl, vec![one(1, Eq, F_GETFD as u64)?]),
             (SYS_clone, vec![one(0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)?]),
             (SYS_tgkill, vec![one(0, Eq, OWN_PID.into())?]),
-            (SYS_prlimit64, all(vec![is(0, Eq, 0)?, is(1, Eq, RLIMIT_AS.into())?])?),
+            (SYS_prlimit64, vec![own_limit(RLIMIT_AS)?, own_limit(RLIMIT_FSIZE)?]),
         ]);
         rules.extend(ALWAYS.iter().map(|&call| (call, Vec::new())));
         let refuse = SeccompAction::Errno(ENOSYS as u32);

@@ -193,7 +193,8 @@ impl<'a> Server<'a> {
         match request {
             Request::Boot(_) | Request::Restore | Request::Jail => return Err(Error::AlreadyStarted),
             Request::AttachDisk => {
-                descriptors(passed).and_then(|[link]| self.devices.attach_disk(link))?;
+                let overlay = descriptors(passed).and_then(|[link]| self.devices.attach_disk(link))?;
+                jail::limit_files(vm.shape, overlay)?;
                 self.has_owner = true;
             }
             Request::DetachDisk => {

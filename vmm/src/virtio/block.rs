@@ -138,12 +138,12 @@ impl Block {
         self.held = saved.requests;
     }
 
-    pub(super) fn attach(&mut self, link: OwnedFd) -> Result<()> {
+    pub(super) fn attach(&mut self, link: OwnedFd) -> Result<u64> {
         let step = "attaching the disk";
         let disk = self.disk.as_mut().ok_or_else(|| Error::failed(step, "one has been detached before"))?;
         disk.relink(link).during(step)?;
         self.medium = Medium::Attached;
-        Ok(())
+        Ok(disk.largest_file())
     }
 
     pub(super) fn detach(&mut self) {

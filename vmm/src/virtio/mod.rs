@@ -122,7 +122,8 @@ impl Devices {
         self.net.restore(saved.net);
     }
 
-    pub(crate) fn attach_disk(&mut self, link: OwnedFd) -> Result<()> {
+    /// Gives the greatest length of a file that the disk writes.
+    pub(crate) fn attach_disk(&mut self, link: OwnedFd) -> Result<u64> {
         self.wake(Slot::Block);
         self.block.attach(link)
     }
