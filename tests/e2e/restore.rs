@@ -8,7 +8,7 @@ use slipway_rig::{Fault, Proxy, TestBucket};
 use crate::assert_contains;
 use crate::bucket::{exported_key, host_on, storage_on};
 use crate::disks::{BLOCK, MIB, Served};
-use crate::harness::{Host, eventually, noise, text};
+use crate::harness::{Host, eventually, files_under, noise, text};
 
 fn names(host: &Host) -> Vec<String> {
     let disks = host.json(&["disk", "ls"]);
@@ -279,6 +279,24 @@ fn a_restore_names_what_it_cannot_recover_and_collects_none_of_it() {
     bucket.put(&name, b"nonsense".into());
     new.fails(1, &["store", "restore", "--replace", "--forget-lost"]);
     assert!(new.json(&["store", "gc"])["freedBytes"].as_u64().unwrap() >= MIB as u64);
+}
+
+#[test]
+fn a_restore_names_an_older_snapshot_that_lacks_a_pack() {
+    let host = Host::storage("");
+    host.import_disk("d", &noise("old", MIB));
+    let (older, packs) = (host.ok(&["disk", "snapshot", "d"]), files_under(&host.home.join("bucket/packs")));
+    let served = Served::start(&host, "d");
+    served.client().write(0, &noise("new", MIB)).unwrap();
+    served.stop();
+    host.ok(&["daemon", "stop"]);
+    std::fs::remove_file(host.home.join("bucket/packs").join(&packs[0])).unwrap();
+
+    let output = host.run(&["store", "restore", "--replace", "--json"]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), report["lost"].as_array().unwrap().len()), (Some(1), 1), "{report}");
+    assert_contains!(report["lost"][0]["what"].as_str().unwrap(), format!("part of snapshot {older}"));
+    assert!(host.disk_bytes("d") == noise("new", MIB));
 }
 
 #[test]

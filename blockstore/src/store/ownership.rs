@@ -3,7 +3,7 @@
 //! The object `owner/N` with the highest `N` names the owner. Each is made with create-if-absent, so of two
 //! that race for a bucket exactly one gets it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -159,13 +159,23 @@ impl Store {
         Ok(())
     }
 
-    /// Fails if a pack that `root` names is gone. It reads only the top of the tree.
-    pub async fn verify_present(&self, root: Root) -> Result<()> {
+    /// The packs that the catalog lists. Just after a restore, those are the ones in the bucket.
+    pub async fn pack_ids(&self) -> Result<HashSet<PackId>> {
+        Ok(self
+            .list_packs(None)
+            .await?
+            .iter()
+            .filter(|pack| !pack.condemned)
+            .map(|pack| pack.info.id)
+            .collect())
+    }
+
+    /// Fails if `root` names a pack that is not among `present`. It reads only the top of the tree.
+    pub async fn verify_present(&self, root: Root, present: &HashSet<PackId>) -> Result<()> {
         let Some(top) = root.top else { return Ok(()) };
-        for &(pack, _) in &self.uncached_node(top).await?.packs {
-            self.pack_info(pack).await?;
-        }
-        Ok(())
+        let node = self.uncached_node(top).await?;
+        let absent = node.packs.iter().find(|(pack, _)| !present.contains(pack));
+        absent.map_or(Ok(()), |(pack, _)| Err(Error::Missing { object: format!("pack {pack}") }))
     }
 
     /// A damaged pack is listed all the same, for a check to name.
@@ -198,7 +208,7 @@ impl Store {
         let there: HashMap<_, _> = bucket.list("packs").await?.into_iter().collect();
         let packs: Vec<_> = self.list_packs(None).await?.into_iter().filter(|pack| !pack.condemned).collect();
         // An earlier attempt may have copied packs that have been collected since.
-        let wanted: std::collections::HashSet<_> = packs.iter().map(|pack| object_name(&pack.info)).collect();
+        let wanted: HashSet<_> = packs.iter().map(|pack| object_name(&pack.info)).collect();
         for name in there.keys().filter(|name| !wanted.contains(*name)) {
             bucket.delete(name).await?;
         }

@@ -3,7 +3,7 @@
 //! Nothing changes until the key is known to fit. The rows go in by one transaction, and until it commits the
 //! database counts as older than the bucket, so a restore that is cut short can only be run again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
-use slipway_blockstore::{ErrorKind, Root, Store};
+use slipway_blockstore::{ErrorKind, PackId, Root, Store};
 use sqlx::{Acquire, AnyPool, AssertSqlSafe, Executor};
 
 use super::kinds::{KINDS, Kind, Record, Row};
@@ -22,6 +22,7 @@ use crate::{Config, Error, Result, Sandbox, State, describe, home};
 
 /// How often a read that finds damage is tried, since the damage may be the network's.
 const TRIES: usize = 3;
+const ROOTS_AT_ONCE: usize = 4;
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -145,19 +146,37 @@ async fn tried<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
     attempt().await
 }
 
-/// A record, and what is wrong with its disk.
-async fn fetch(store: &Store, name: &str) -> Result<(Record, Option<Error>)> {
+/// Each root in a record, with what people call it.
+fn roots(name: &str, record: &Record) -> Result<Vec<(String, Root)>> {
+    let own = [("root", "part of the disk"), ("memory_root", "the saved memory")]
+        .map(|(column, what)| (format!("{what} of {name}"), record.row.get(column)));
+    let snapshots = record.children.get("snapshots").into_iter().flatten().map(|row| {
+        let id = row.get("id").and_then(Value::as_str).unwrap_or_default();
+        (format!("part of snapshot {id} of {name}"), row.get("root"))
+    });
+    let held = own.into_iter().chain(snapshots).filter_map(|(what, root)| Some((what, root?.as_str()?)));
+    held.map(|(what, root)| Ok((what, root.parse()?))).collect()
+}
+
+/// A record, and those of its roots that are not whole.
+async fn fetch(store: &Store, packs: &HashSet<PackId>, name: &str) -> Result<(Record, Vec<Loss>)> {
     let record: Record = tried(async || {
         let bytes = store.get_record(name).await?.ok_or_else(|| Error::not_found("record", name))?;
         Ok(serde_json::from_slice(&bytes)?)
     })
     .await?;
-    let Some(root) = record.row.get("root").and_then(Value::as_str) else { return Ok((record, None)) };
-    let root: Root = root.parse()?;
-    match tried(async || Ok(store.verify_present(root).await?)).await {
-        Err(error) if is_passing(&error) => Err(error),
-        present => Ok((record, present.err())),
+    let verify = async |(what, root): (String, Root)| {
+        (what, tried(async || Ok(store.verify_present(root, packs).await?)).await)
+    };
+    let mut verdicts = stream::iter(roots(name, &record)?).map(verify).buffered(ROOTS_AT_ONCE);
+    let mut lost = Vec::new();
+    while let Some((what, verdict)) = verdicts.next().await {
+        match verdict {
+            Err(error) if is_passing(&error) => return Err(error),
+            verdict => lost.extend(verdict.err().map(|error| Loss { what, why: describe(&error) })),
+        }
     }
+    Ok((record, lost))
 }
 
 impl Restored {
@@ -170,9 +189,10 @@ impl Restored {
         names.retain(|name| name != SERIAL);
         let kind_of = |name: &str| KINDS.iter().position(|kind| name.split('/').next() == Some(kind.table));
         names.sort_by_key(|name| kind_of(name));
+        let packs = store.pack_ids().await?;
         // All are read first: the store asks the database about packs, which it cannot do beside a transaction.
         let fetched: Vec<_> =
-            stream::iter(&names).map(|name| fetch(store, name)).buffered(AT_ONCE).collect().await;
+            stream::iter(&names).map(|name| fetch(store, &packs, name)).buffered(AT_ONCE).collect().await;
 
         let (mut transaction, mut unread) = (database.begin().await?, Vec::new());
         for (name, fetched) in names.iter().zip(fetched) {
@@ -186,11 +206,10 @@ impl Restored {
                 Ok(damage)
             };
             match inserted.await {
-                Ok(None) => {}
-                Ok(Some(damage)) => self.lose(format!("part of the disk of {name}"), &damage),
+                Ok(damage) => self.lost.extend(damage),
                 Err(error) if is_passing(&error) => return Err(error),
                 Err(error) => {
-                    self.lose(name.clone(), &error);
+                    self.lost.push(Loss { what: name.clone(), why: describe(&error) });
                     unread.push(name);
                 }
             }
@@ -216,10 +235,6 @@ impl Restored {
         store.put_record(SERIAL, serial.to_string().as_bytes()).await?;
         sqlx::query("UPDATE recovery SET serial = $1").bind(serial).execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
-    }
-
-    fn lose(&mut self, what: String, error: &Error) {
-        self.lost.push(Loss { what, why: describe(error) });
     }
 
     async fn insert(
