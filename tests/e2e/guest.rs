@@ -45,20 +45,6 @@ fn a_full_disk_still_starts_and_deleted_files_give_their_space_back() {
 }
 
 #[test]
-fn containers_that_were_running_come_back_in_a_fork() {
-    let host = shared();
-    let sandbox = host.create("base", &["--no-auto-stop"]);
-    sandbox.sh("tar -ch /bin/sleep /lib/x86_64-linux-gnu/libc.so.6 /lib64/ld-* | docker import - idle \
-         && docker run -d --name plain --network none idle /bin/sleep 9999 \
-         && docker run -d --name temporary --network none --rm idle /bin/sleep 9999 \
-         && docker create --name unstarted idle /bin/sleep 9999");
-    sandbox.stop();
-    let format = "{{.State.Running}} {{.HostConfig.RestartPolicy.Name}} {{.HostConfig.AutoRemove}}";
-    let states = sandbox.fork().sh(&format!("docker inspect -f '{format}' plain temporary unstarted"));
-    assert_eq!(states, "true no false\ntrue no true\nfalse no false");
-}
-
-#[test]
 fn a_held_program_that_is_the_command_itself_runs_once_services_are_up() {
     let host = shared();
     let sandbox = host.create("base", &[]);

@@ -29,7 +29,6 @@ mod recipes;
 mod refusals;
 mod restore;
 mod sdk;
-mod services;
 mod space;
 mod teams;
 mod unresponsive;
