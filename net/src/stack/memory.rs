@@ -16,7 +16,10 @@ pub(super) fn len(slices: &[VolatileSlice<'_>]) -> usize {
 }
 
 /// The pieces of `slices` that hold the bytes in `range`.
-fn parts<'a>(slices: &[VolatileSlice<'a>], range: Range<usize>) -> impl Iterator<Item = VolatileSlice<'a>> {
+pub(super) fn parts<'a>(
+    slices: &[VolatileSlice<'a>],
+    range: Range<usize>,
+) -> impl Iterator<Item = VolatileSlice<'a>> {
     let mut next = 0;
     slices.iter().filter_map(move |slice| {
         let at = next;

@@ -168,6 +168,29 @@ impl Stack {
     /// Takes one frame from the guest, virtio-net header first. One that makes no sense is dropped.
     /// Call [`process`](Self::process) after a batch of them.
     pub fn transmit(&mut self, frame: &[VolatileSlice<'_>]) {
+        self.transmit_all([frame]);
+    }
+
+    /// As [`transmit`](Self::transmit) for each, but a run of one connection's full frames is one write to its socket.
+    pub fn transmit_all<'a>(&mut self, frames: impl IntoIterator<Item = &'a [VolatileSlice<'a>]>) {
+        let (mut run, mut payload) = (None::<Segment>, Vec::new());
+        for frame in frames {
+            let Some(segment) = self.on_frame(frame) else { continue };
+            if let Some(ended) = run.take_if(|run| !tcp::continues(run, &segment)) {
+                self.on_segment(&ended, &payload);
+                payload.clear();
+            }
+            payload.extend(memory::parts(frame, segment.payload.clone()));
+            let len = segment.payload.len();
+            run.get_or_insert(Segment { payload: 0..0, ..segment }).payload.end += len;
+        }
+        if let Some(ended) = run {
+            self.on_segment(&ended, &payload);
+        }
+    }
+
+    /// Deals with any frame but a TCP segment, which it returns.
+    fn on_frame(&mut self, frame: &[VolatileSlice<'_>]) -> Option<Segment> {
         let mut headers = [0; wire::MAX_HEADERS];
         let copied = memory::read(frame, 0, &mut headers);
         let headers = &headers[..copied];
@@ -175,17 +198,14 @@ impl Stack {
             Some(packet) if packet.to.is_multicast() || packet.to.is_broadcast() => {}
             Some(packet) if packet.protocol != wire::TCP => self.on_packet(&packet, headers, frame),
             Some(packet) if packet.more_fragments || packet.fragment_offset > 0 => {}
-            Some(packet) => {
-                if let Some(segment) = Segment::parse(headers, &packet) {
-                    self.on_segment(&segment, frame);
-                }
-            }
+            Some(packet) => return Segment::parse(headers, &packet),
             None => {
                 if let Some(reply) = wire::arp_reply(headers) {
                     self.queue(reply);
                 }
             }
         }
+        None
     }
 
     /// Does a bounded amount of waiting work. Call it when the stack's descriptor is readable, after the

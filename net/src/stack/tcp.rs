@@ -32,10 +32,22 @@ const MAX_CLAIMED_MSS: u16 = 8192;
 /// An acknowledgement costs the guest an interrupt, so one covers this many bytes of a run of full frames.
 const ACK_EVERY: usize = 192 << 10;
 const FULL_FRAME: usize = 60_000;
+/// How many bytes of such a run go to the socket in one call.
+const MAX_RUN: usize = 512 << 10;
 /// Frames in one turn, so that connections share the guest's buffers.
 const TURN: usize = 16;
 /// Ticks of the timer without progress after which the guest is taken to have forgotten the connection.
 const PATIENCE: u32 = 256;
+
+/// Whether `next` only adds to the bytes of `run`, so that the two can be taken as one segment.
+pub(super) fn continues(run: &Segment, next: &Segment) -> bool {
+    let is_full = |segment: &Segment| segment.flags & !PSH == ACK && segment.payload.len() >= FULL_FRAME;
+    is_full(run)
+        && is_full(next)
+        && (run.ends, run.ack, run.window) == (next.ends, next.ack, next.window)
+        && next.seq == run.seq.wrapping_add(run.payload.len() as u32)
+        && run.payload.len() + next.payload.len() <= MAX_RUN
+}
 
 /// What a guest's connections have in common.
 #[derive(Debug)]

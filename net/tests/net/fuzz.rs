@@ -86,7 +86,19 @@ fn no_frame_upsets_the_stack() {
                 frame.truncate(rng.random_range(0..100));
             }
             let piece = rng.random_range(1..70_000usize) >> rng.random_range(0..10);
-            stack.transmit(&frame.chunks_mut(piece.max(7)).map(VolatileSlice::from).collect::<Vec<_>>());
+            let mut frames = vec![frame; if rng.random_ratio(1, 8) { 3 } else { 1 }];
+            // Each carries on from the one before, so that full ones are taken together.
+            for (place, frame) in
+                frames.iter_mut().enumerate().filter(|(_, frame)| frame.len() > TRANSPORT + 8)
+            {
+                let seq = number(frame, TRANSPORT + 4).wrapping_add((place * len) as u32);
+                frame[TRANSPORT + 4..][..4].copy_from_slice(&seq.to_be_bytes());
+            }
+            let frames: Vec<Vec<_>> = frames
+                .iter_mut()
+                .map(|frame| frame.chunks_mut(piece.max(7)).map(VolatileSlice::from).collect())
+                .collect();
+            stack.transmit_all(frames.iter().map(Vec::as_slice));
             runtime.block_on(tokio::task::yield_now());
             pages.room = rng.random_range(0..4);
             stack.process(&mut pages);

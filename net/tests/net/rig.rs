@@ -197,13 +197,13 @@ fn device(mut tap: File, stack: &Mutex<Stack>, loss: &AtomicUsize) {
         let _ = poll(&mut [PollFd::new(&tap, PollFlags::IN), PollFd::new(&events, PollFlags::IN)], None);
         let mut stack = stack.lock().unwrap();
         loop {
-            while let Ok(len) = tap.read(&mut buffer) {
-                if survives() {
-                    stack.transmit(
-                        &buffer[..len].chunks_mut(4000).map(VolatileSlice::from).collect::<Vec<_>>(),
-                    );
-                }
-            }
+            let read = || tap.read(&mut buffer).ok().map(|len| buffer[..len].to_vec());
+            let mut frames: Vec<_> = std::iter::from_fn(read).filter(|_| survives()).collect();
+            let frames: Vec<Vec<_>> = frames
+                .iter_mut()
+                .map(|frame| frame.chunks_mut(4000).map(VolatileSlice::from).collect())
+                .collect();
+            stack.transmit_all(frames.iter().map(Vec::as_slice));
             let progress = stack.process(&mut pages);
             for frame in pages.frames.drain(..).filter(|_| survives()) {
                 tap.write_all(&frame).unwrap();

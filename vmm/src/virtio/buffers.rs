@@ -39,6 +39,10 @@ impl Buffers {
         self.segments.iter().map(|&(_, len)| len as usize).sum()
     }
 
+    pub(super) fn first(&self) -> Option<(GuestAddress, usize)> {
+        self.segments.front().map(|&(address, len)| (GuestAddress(address), len as usize))
+    }
+
     pub(super) fn slices(&self, ram: Ram) -> impl Iterator<Item = VolatileSlice<'static>> {
         self.segments
             .iter()

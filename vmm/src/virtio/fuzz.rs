@@ -83,6 +83,14 @@ impl Hostile {
             16..=18 => self.guest.offer(Slot::Vsock, 0, &[], 45 + value as usize % 8192),
             19 => self.host_side(),
             20 => self.frame(),
+            21 if value % 2 == 0 => {
+                let address = if self.below(16) == 0 { self.number() } else { HEAP + (self.below(4) << 6) };
+                self.guest.offer_chain(
+                    Slot::Net,
+                    0,
+                    &[(address, [64, value as u32 % 2048][usize::from(value % 3 == 0)], WRITE)],
+                );
+            }
             21 => self.guest.offer(Slot::Net, 0, &[], 12 + value as usize % 2048),
             22 => {
                 let pages = (HEAP + (self.below(512) << 12), (self.below(8) << 12) as u32, WRITE);

@@ -9,10 +9,10 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_HOST_TSO4,
     VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU,
 };
-use vm_memory::VolatileSlice;
+use vm_memory::{Address, GuestAddress, GuestMemoryBackend, VolatileMemory, VolatileSlice};
 
 use super::buffers::MAX_SEGMENTS;
-use super::transport::{Chain, Transport};
+use super::transport::Transport;
 use super::{Device, Fault, Model, Slot, features};
 use crate::error::{During, Result};
 use crate::events::{Events, Source};
@@ -62,14 +62,18 @@ impl Net {
 
 impl Device for Net {
     fn serve(&mut self, transport: &mut Transport) -> Result<(), Fault> {
-        let mut slices = Vec::new();
+        let (mut slices, mut frames) = (Vec::new(), Vec::new());
         while let Some(frame) = transport.pop(TRANSMIT)? {
-            slices.clear();
+            let start = slices.len();
             slices.extend(frame.readable.slices(transport.ram));
-            self.stack.transmit(&slices);
-            transport.complete(TRANSMIT, frame.head, 0)?;
+            frames.push((frame.head, start..slices.len()));
         }
-        let mut receiver = Receiver { transport, taken: VecDeque::new(), slices, outcome: Ok(()) };
+        self.stack.transmit_all(frames.iter().map(|(_, frame)| &slices[frame.clone()]));
+        let mut used = frames.iter().map(|&(head, _)| (head, 0)).collect::<Vec<_>>();
+        transport.complete_together(TRANSMIT, &used)?;
+        used.clear();
+        let mut receiver =
+            Receiver { transport, taken: VecDeque::new(), room: 0, slices, used, outcome: Ok(()) };
         // If the stack is starved then a `pop` came up empty, and so the device will be woken.
         let _ = self.stack.process(&mut receiver);
         receiver.transport.unpop(RECEIVE, receiver.taken.len());
@@ -85,60 +89,84 @@ impl Device for Net {
     }
 }
 
+/// Where the guest takes a frame, or a part of one.
+struct Buffer {
+    head: u16,
+    address: GuestAddress,
+    len: usize,
+}
+
 struct Receiver<'a> {
     transport: &'a mut Transport,
-    /// Buffers taken from the queue and not filled yet.
-    taken: VecDeque<Chain>,
+    /// Buffers taken from the queue and not filled yet, and their total length.
+    taken: VecDeque<Buffer>,
+    room: usize,
     slices: Vec<VolatileSlice<'static>>,
+    used: Vec<(u16, usize)>,
     outcome: Result<(), Fault>,
 }
 
 impl Receiver<'_> {
-    fn take_another(&mut self) -> Result<bool, Fault> {
-        let Some(buffer) = self.transport.pop(RECEIVE)? else { return Ok(false) };
-        if buffer.writable.len() < HEADER_LEN {
-            return Err(Fault);
+    fn take_buffers(&mut self, want: usize) -> Result<(), Fault> {
+        let Self { transport, taken, room, .. } = self;
+        let mut wanted = *room < want && taken.len() < MAX_SEGMENTS;
+        let mut take = |head, address, len| {
+            taken.push_back(Buffer { head, address, len });
+            *room += len;
+            *room < want && taken.len() < MAX_SEGMENTS
+        };
+        if wanted {
+            transport.pop_plain(RECEIVE, |head, address, len| {
+                wanted = take(head, address, len);
+                wanted
+            })?;
         }
-        self.taken.push_back(buffer);
-        Ok(true)
+        // Linux gives no chains. Of another driver's, the first piece is used.
+        while wanted && let Some(chain) = transport.pop(RECEIVE)? {
+            let (address, len) = chain.writable.first().ok_or(Fault)?;
+            wanted = take(chain.head, address, len);
+        }
+        Ok(())
+    }
+
+    /// Linux cuts its buffers from larger pages, so most join the one before, and the kernel copies in fewer steps.
+    fn find_slices(&mut self) -> Result<(), Fault> {
+        let mut buffers = self.taken.iter().peekable();
+        while let Some(&Buffer { address, mut len, .. }) = buffers.next() {
+            while let Some(next) =
+                buffers.next_if(|next| address.checked_add(len as u64) == Some(next.address))
+            {
+                len += next.len;
+            }
+            self.slices.push(self.transport.ram.get_slice(address, len).map_err(|_| Fault)?);
+        }
+        if self.taken.iter().all(|buffer| buffer.len >= HEADER_LEN) { Ok(()) } else { Err(Fault) }
     }
 }
 
 impl ReceiveQueue for Receiver<'_> {
     fn reserve(&mut self, want: usize) -> &[VolatileSlice<'_>] {
         self.slices.clear();
-        let (mut room, mut buffers) = (0, 0);
-        while room < want && self.slices.len() < MAX_SEGMENTS && self.outcome.is_ok() {
-            if let Some(buffer) = self.taken.get(buffers) {
-                self.slices.extend(buffer.writable.slices(self.transport.ram));
-                room += buffer.writable.len();
-                buffers += 1;
-                continue;
-            }
-            match self.take_another() {
-                Ok(true) => {}
-                Ok(false) => break,
-                Err(fault) => self.outcome = Err(fault),
-            }
+        if self.outcome.is_ok() {
+            self.outcome = self.take_buffers(want).and_then(|()| self.find_slices());
         }
-        self.slices.truncate(MAX_SEGMENTS);
-        &self.slices
+        if self.outcome.is_ok() { &self.slices } else { &[] }
     }
 
     fn commit(&mut self, mut len: usize) {
-        let Some(mut header) = self.taken.front().map(|first| first.writable.clone()) else { return };
-        let mut used = Vec::new();
+        self.used.clear();
         while len > 0
             && let Some(buffer) = self.taken.pop_front()
         {
-            let filled = len.min(buffer.writable.len());
-            used.push((buffer.head, filled));
-            len -= filled;
+            let filled = len.min(buffer.len);
+            self.used.push((buffer.head, filled));
+            (len, self.room) = (len - filled, self.room - buffer.len);
         }
         // The header's last field counts the frame's buffers.
-        header.take(HEADER_LEN - 2);
-        header.copy_from(self.transport.ram, &(used.len() as u16).to_le_bytes());
-        if let Err(fault) = self.transport.complete_together(RECEIVE, &used) {
+        if let Some(Ok(count)) = self.slices.first().map(|first| first.get_ref(HEADER_LEN - 2)) {
+            count.store((self.used.len() as u16).to_le());
+        }
+        if let Err(fault) = self.transport.complete_together(RECEIVE, &self.used) {
             self.outcome = Err(fault);
         }
     }

@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSION_1,
 };
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtio_bindings::virtio_ring::{
+    VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC, VRING_DESC_F_WRITE,
+};
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, VolatileMemory};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::buffers::{Buffers, MAX_SEGMENTS};
@@ -264,6 +266,40 @@ impl Transport {
         if whole { Ok(Some(chain)) } else { Err(Fault) }
     }
 
+    /// Takes requests for as long as each is one writable descriptor and `take` wants another. A receive queue has
+    /// thousands a second, and this finds its tables once where [`Self::pop`] would for every field.
+    pub(super) fn pop_plain(
+        &mut self,
+        queue: usize,
+        mut take: impl FnMut(u16, GuestAddress, usize) -> bool,
+    ) -> Result<(), Fault> {
+        let queue = &mut self.queues[queue];
+        if !queue.ready() {
+            return Ok(());
+        }
+        let size = usize::from(queue.size());
+        let table = self.ram.get_slice(GuestAddress(queue.desc_table()), 16 * size).map_err(|_| Fault)?;
+        let ring = self.ram.get_slice(GuestAddress(queue.avail_ring()), 4 + 2 * size).map_err(|_| Fault)?;
+        let given = ring.load::<u16>(2, Ordering::Acquire).map_err(|_| Fault)?;
+        let mut wanted = usize::from(given.wrapping_sub(queue.next_avail())) <= size;
+        while wanted && queue.next_avail() != given && self.descriptors_read < TURN {
+            let head = ring
+                .get_ref::<u16>(4 + 2 * (usize::from(queue.next_avail()) % size))
+                .map_err(|_| Fault)?
+                .load();
+            let [address, rest] =
+                table.get_ref::<[u64; 2]>(16 * usize::from(head)).map_err(|_| Fault)?.load();
+            let (len, flags) = (rest as u32, (rest >> 32) as u16);
+            if u32::from(flags) != VRING_DESC_F_WRITE {
+                break;
+            }
+            queue.set_next_avail(queue.next_avail().wrapping_add(1));
+            self.descriptors_read += 1;
+            wanted = take(head, GuestAddress(address), len as usize);
+        }
+        Ok(())
+    }
+
     /// Puts back the last `count` requests that were taken.
     pub(super) fn unpop(&mut self, queue: usize, count: usize) {
         let queue = &mut self.queues[queue];
@@ -279,10 +315,11 @@ impl Transport {
     pub(super) fn complete_together(&mut self, queue: usize, used: &[(u16, usize)]) -> Result<(), Fault> {
         let Some((&(head, written), earlier)) = used.split_last() else { return Ok(()) };
         let ring = &mut self.queues[queue];
+        let size = usize::from(ring.size());
+        let entries = self.ram.get_slice(GuestAddress(ring.used_ring()), 4 + 8 * size).map_err(|_| Fault)?;
         for &(head, written) in earlier {
-            let entry = ring.used_ring().checked_add(4 + 8 * u64::from(ring.next_used() % ring.size()));
-            let element = [u32::from(head), written as u32];
-            self.ram.write_obj(element, GuestAddress(entry.ok_or(Fault)?)).map_err(|_| Fault)?;
+            let entry = entries.get_ref(4 + 8 * (usize::from(ring.next_used()) % size)).map_err(|_| Fault)?;
+            entry.store([u32::from(head), written as u32]);
             ring.set_next_used(ring.next_used().wrapping_add(1));
         }
         self.complete(queue, head, written)
