@@ -81,3 +81,16 @@ dist: build
 # Those two on a clean Debian with systemd and no network. It takes root, or sudo.
 test-dist: dist
 	scripts/test-dist target/dist
+
+# Boat's client and the table of routes against a home on PostgreSQL, with real guests.
+.PHONY: test-postgresql
+test-postgresql:
+	scripts/install-prerequisites test
+	TEST_ON_POSTGRESQL=1 cargo test --release --workspace --test e2e -- --test-threads 3 sdk:: teams:: postgres::
+
+# The API with 100,000 sandboxes on record, and its copies beside the raw channel. CASES picks some of them.
+.PHONY: bench-api
+bench-api: build
+	scripts/install-prerequisites test
+	cargo build --release --workspace --example inside --example raw-channel
+	scripts/bench-api $(CASES)

@@ -27,7 +27,7 @@ const ANY_KEY: &str = "any";
 /// An action, then its routes. `S` is a sandbox, and `_` any parameter. After a route may come:
 /// - `see`, `manage` or `creator`: what it takes of a member, if that is not the use of the sandbox;
 /// - `stores`: it is refused to an owner who is over the limit on storage;
-/// - `anywhere`: a key that is limited to some sandboxes may call it, though it names none.
+/// - `anywhere`: a key that is limited to some sandboxes or environments may call it, though it names none.
 const TABLE: &[(&str, &[&str])] = &[
     (
         ANY_KEY,
@@ -233,9 +233,12 @@ struct Rule {
     stores: bool,
     /// A key that is limited to some sandboxes may call it.
     limited: bool,
+    /// So may one that is limited to some environments, which `control` then keeps to them.
+    in_environments: bool,
 }
 
-const CLOSED: Rule = Rule { action: EVERYTHING, need: Need::Use, stores: false, limited: false };
+const CLOSED: Rule =
+    Rule { action: EVERYTHING, need: Need::Use, stores: false, limited: false, in_environments: false };
 
 static RULES: LazyLock<HashMap<String, Rule>> = LazyLock::new(|| {
     let rule = |action: &'static str, line: &str| {
@@ -249,6 +252,8 @@ static RULES: LazyLock<HashMap<String, Rule>> = LazyLock::new(|| {
             stores: words.contains(&"stores"),
             // A fork would be a sandbox that the key is not for.
             limited: words.contains(&"anywhere") || (words[1].starts_with('S') && action != "sandbox.fork"),
+            in_environments: matches!(action, "sandbox.create" | "sandbox.fork")
+                || (action.starts_with("environment.") && line != "POST /environments"),
         };
         (format!("{} {}", words[0], words[1].replacen('S', "/sandboxes/_", 1)), rule)
     };
@@ -267,10 +272,12 @@ impl Rule {
     fn check(self, caller: &Caller) -> Result<Need> {
         let refuse = |message: String| Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message));
         let scope = caller.scope();
+        let in_reach =
+            !scope.is_limited() || self.limited || (self.in_environments && scope.environments.is_some());
         match self.action {
             OPERATOR => Ok(caller.require_operator().map(|()| self.need)?),
-            _ if scope.sandboxes.is_some() && !self.limited => {
-                refuse("this key works only on the sandboxes that it names".into())
+            _ if !in_reach => {
+                refuse("this key works only on the sandboxes that it names, and in its environments".into())
             }
             action if action == ANY_KEY || scope.allows(action) => Ok(self.need),
             "sandbox.delete" if scope.allows("sandbox.delete-own") => Ok(Need::CreatingKey),

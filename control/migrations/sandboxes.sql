@@ -33,17 +33,20 @@ CREATE TABLE sandboxes (
 );
 CREATE INDEX sandboxes_by_age ON sandboxes (owner, created_at, id);
 CREATE INDEX sandboxes_by_state ON sandboxes (owner, state, created_at, id);
-CREATE INDEX sandboxes_by_name ON sandboxes (owner, name);
+CREATE INDEX sandboxes_by_name ON sandboxes (owner, name, created_at, id);
 CREATE INDEX sandboxes_by_due ON sandboxes (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX sandboxes_by_host ON sandboxes (host) WHERE host IS NOT NULL;
 
+-- `owner` and `created_at` are the sandbox's, so that those with a label can be read in order.
 CREATE TABLE labels (
     sandbox TEXT NOT NULL,
     name TEXT NOT NULL,
     value TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
     PRIMARY KEY (sandbox, name)
 );
-CREATE INDEX labels_by_value ON labels (name, value);
+CREATE INDEX labels_by_value ON labels (owner, name, value, created_at, sandbox);
 
 -- `sandbox` may be a disk's id. `tier` and `superseded_at` are set once there is a newer snapshot.
 CREATE TABLE snapshots (

@@ -1,7 +1,8 @@
--- `active_owner` is the wallet that pays when a request names none.
+-- `active_owner` is the wallet that pays when a request names none. `data_policy` is JSON.
 ALTER TABLE accounts ADD COLUMN email TEXT;
 ALTER TABLE accounts ADD COLUMN active_owner TEXT;
 ALTER TABLE accounts ADD COLUMN suspended_at BIGINT;
+ALTER TABLE accounts ADD COLUMN data_policy TEXT NOT NULL DEFAULT '{}';
 
 -- `scope` is JSON. `hint` is the start and the end of the secret, by which a person knows the key.
 ALTER TABLE tokens ADD COLUMN scope TEXT NOT NULL DEFAULT '{"actions":["*"]}';
@@ -67,7 +68,7 @@ CREATE TABLE audit (
 CREATE INDEX audit_by_age ON audit (created_at, id);
 CREATE INDEX audit_by_owner ON audit (owner, created_at, id);
 
--- `record` is the webhook as its owner sees it, as JSON.
+-- `record` is the webhook as its owner sees it, as JSON. `secret` is sealed under the master key.
 CREATE TABLE webhooks (
     id TEXT PRIMARY KEY,
     account TEXT NOT NULL,

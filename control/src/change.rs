@@ -112,6 +112,7 @@ impl Change {
 
     async fn write(mut self) -> Result<Sandbox> {
         self.sandbox.updated_at = now();
+        self.sandbox.follow_data_policy(&mut self.transaction, self.before).await?;
         self.sandbox.due_at = self.control.retention().due(&self.sandbox);
         let sandbox = &self.sandbox;
         let aftermath = self.control.account_for(&mut self.transaction, self.before, sandbox).await?;
@@ -142,10 +143,10 @@ impl Change {
                 .execute(&mut *self.transaction)
                 .await?;
             for (name, value) in &sandbox.labels {
-                sqlx::query("INSERT INTO labels (sandbox, name, value) VALUES ($1, $2, $3)")
+                sqlx::query("INSERT INTO labels (sandbox, name, value, owner, created_at) VALUES ($1, $2, $3, $4, $5)")
                     .bind(&sandbox.id)
                     .bind(name)
-                    .bind(value)
+                    .bind(value).bind(&sandbox.owner).bind(sandbox.created_at.as_millisecond())
                     .execute(&mut *self.transaction)
                     .await?;
             }

@@ -1,21 +1,10 @@
-//! Finding and listing sandboxes. A caller never learns of one that is not theirs.
+//! Finding sandboxes, and the pages of any list. A caller never learns of a sandbox that is not theirs.
 
 use jiff::Timestamp;
 use sqlx::AssertSqlSafe;
 
-use crate::{Caller, Control, Error, Result, Sandbox, State, ids};
-
-#[derive(Debug, Default)]
-pub struct Filter {
-    /// Any of these; all states if empty.
-    pub states: Vec<State>,
-    pub name: Option<String>,
-    pub name_prefix: Option<String>,
-    /// All of these.
-    pub labels: Vec<(String, String)>,
-    pub stopped_before: Option<Timestamp>,
-    pub data_expired: Option<bool>,
-}
+use crate::database::Dialect;
+use crate::{Caller, Control, Error, Filter, Result, Sandbox, ids};
 
 /// Which part of a list, by time of creation.
 #[derive(Debug)]
@@ -72,7 +61,27 @@ impl Select {
                 Value::Text(text) => query.bind(text),
                 Value::Number(number) => query.bind(number),
             });
-        Ok(query.fetch_all(database).await?)
+        // PostgreSQL would come to use one plan for a kept statement, whatever its values.
+        Ok(query.persistent(Dialect::of(database) == Dialect::Sqlite).fetch_all(database).await?)
+    }
+
+    /// Adds the condition that a row is past the cursor.
+    pub(crate) fn after(&mut self, paging: &Paging) -> Result<&mut Self> {
+        let Some(cursor) = &paging.cursor else { return Ok(self) };
+        let (at, id) = (cursor.split_once('.').and_then(|(at, id)| Some((at.parse().ok()?, id))))
+            .ok_or_else(|| Error::invalid("invalid_query", "this cursor is not one that a list gave"))?;
+        self.sql(if paging.oldest_first { " AND (created_at, id) > (" } else { " AND (created_at, id) < (" });
+        Ok(self.number(at).sql(", ").text(id).sql(")"))
+    }
+
+    /// Keeps the rows of a page, and one more.
+    pub(crate) fn first(&mut self, paging: &Paging) -> &mut Self {
+        self.sql(if paging.oldest_first {
+            " ORDER BY created_at, id"
+        } else {
+            " ORDER BY created_at DESC, id DESC"
+        });
+        self.sql(" LIMIT ").number(i64::from(paging.limit) + 1)
     }
 
     /// Runs it for one page. The table has `created_at` and `id`, and `key` gives them back from an item.
@@ -83,19 +92,7 @@ impl Select {
         read: impl Fn(&sqlx::any::AnyRow) -> Result<T>,
         key: impl Fn(&T) -> (Timestamp, &str),
     ) -> Result<Page<T>> {
-        if let Some(cursor) = &paging.cursor {
-            let (at, id) = (cursor.split_once('.').and_then(|(at, id)| Some((at.parse().ok()?, id))))
-                .ok_or_else(|| Error::invalid("invalid_query", "this cursor is not one that a list gave"))?;
-            let beyond =
-                if paging.oldest_first { " AND (created_at, id) > (" } else { " AND (created_at, id) < (" };
-            self.sql(beyond).number(at).sql(", ").text(id).sql(")");
-        }
-        self.sql(if paging.oldest_first {
-            " ORDER BY created_at, id"
-        } else {
-            " ORDER BY created_at DESC, id DESC"
-        });
-        self.sql(" LIMIT ").number(i64::from(paging.limit) + 1);
+        self.after(paging)?.first(paging);
         let rows = self.all(database).await?;
         let items = rows.iter().take(paging.limit as usize).map(read).collect::<Result<Vec<T>>>()?;
         let last = items.last().filter(|_| rows.len() > items.len()).map(key);
@@ -135,43 +132,5 @@ impl Control {
             .fetch_optional(&self.database)
             .await?;
         Ok(record.map(|record| serde_json::from_str(&record)).transpose()?)
-    }
-
-    pub async fn list(&self, caller: &Caller, filter: &Filter, paging: &Paging) -> Result<Page<Sandbox>> {
-        let mut select = Select::new("SELECT record FROM sandboxes WHERE state <> 'deleted' AND owner = ");
-        select.text(&caller.account);
-        if let Some(ids) = &caller.scope().sandboxes {
-            ids.iter().fold(select.sql(" AND id IN (''"), |select, id| select.sql(", ").text(id)).sql(")");
-        }
-        if let [first, rest @ ..] = filter.states.as_slice() {
-            select.sql(" AND state IN (").text(first.name());
-            rest.iter().fold(&mut select, |select, state| select.sql(", ").text(state.name())).sql(")");
-        }
-        if let Some(name) = &filter.name {
-            select.sql(" AND name = ").text(name);
-        }
-        if let Some(prefix) = &filter.name_prefix {
-            select.sql(" AND substr(name, 1, length(").text(prefix).sql(")) = ").text(prefix);
-        }
-        for (name, value) in &filter.labels {
-            select.sql(" AND id IN (SELECT sandbox FROM labels WHERE labels.name = ").text(name);
-            select.sql(" AND value = ").text(value).sql(")");
-        }
-        if let Some(expired) = filter.data_expired {
-            select.sql(if expired { " AND expired_at IS NOT NULL" } else { " AND expired_at IS NULL" });
-        }
-        if let Some(before) = filter.stopped_before {
-            select.sql(" AND stopped_at < ").number(before.as_millisecond());
-        }
-        let read =
-            |row: &sqlx::any::AnyRow| Ok(serde_json::from_str(&sqlx::Row::try_get::<String, _>(row, 0)?)?);
-        let mut page = select
-            .page(&self.database, paging, read, |sandbox: &Sandbox| (sandbox.created_at, &sandbox.id))
-            .await?;
-        for sandbox in &mut page.items {
-            caller.look_at(sandbox);
-            sandbox.hydration = self.slot(&sandbox.id).and_then(|slot| slot.record().hydration);
-        }
-        Ok(page)
     }
 }

@@ -56,6 +56,8 @@ pub struct Launch {
     pub keep_files: bool,
     /// The name of one.
     pub environment: Option<String>,
+    /// For a key that is limited: the ids of the environments that it may put a sandbox on.
+    pub only_environments: Option<Vec<String>>,
     pub network: Option<crate::NetworkChange>,
 }
 

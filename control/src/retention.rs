@@ -129,7 +129,9 @@ impl Retention {
     /// When time alone next changes a sandbox.
     pub(crate) fn due(&self, sandbox: &Sandbox) -> Option<Timestamp> {
         match sandbox.state {
-            State::Archived if sandbox.data_expired_at.is_none() => self.stopped.until(sandbox.stopped_at?),
+            State::Archived if sandbox.data_expired_at.is_some() => None,
+            State::Archived if sandbox.erase_now => sandbox.stopped_at,
+            State::Archived => self.stopped.until(sandbox.stopped_at?),
             State::Error => self.error.until(sandbox.stopped_at?),
             _ => None,
         }
@@ -221,10 +223,7 @@ impl Control {
     async fn forget_commands(&self) -> Result<()> {
         let keep = self.retention().commands;
         let Some(milliseconds) = keep.milliseconds() else { return Ok(()) };
-        let forget = sqlx::query(
-            Dialect::of(&self.database).sweep("commands", "created_at <= $1 AND status <> 'running'"),
-        );
-        forget.bind(now().as_millisecond() - milliseconds).execute(&self.database).await?;
+        self.erase_commands_until(now().as_millisecond() - milliseconds).await?;
         let oldest: Option<i64> =
             sqlx::query_scalar("SELECT MIN(created_at) FROM commands").fetch_one(&self.database).await?;
         self.alarm
@@ -274,7 +273,7 @@ impl Control {
             (false, _) => {}
             (true, State::Error) => change.request_stop(StopRequest::default(), "it was left in error"),
             (true, _) => {
-                tracing::info!(sandbox = id, "erasing its disk, since it has been stopped for too long");
+                tracing::info!(sandbox = id, "erasing its disk, which is kept no longer");
                 sqlx::query("DELETE FROM snapshots WHERE sandbox = $1")
                     .bind(id)
                     .execute(&mut *change.transaction)

@@ -179,6 +179,9 @@ pub struct Sandbox {
     pub stopped_at: Option<Timestamp>,
     /// When it loses its disk if it stays stopped, or counts as stopped if it stays in error.
     pub due_at: Option<Timestamp>,
+    /// It has stopped, and its owner's policy is to keep no stopped disk.
+    #[serde(default)]
+    pub(crate) erase_now: bool,
     /// When it lost its disk.
     pub data_expired_at: Option<Timestamp>,
     /// How much of the disk its host has, while it runs. This is not stored.
@@ -230,6 +233,7 @@ impl Sandbox {
             updated_at: now,
             stopped_at: None,
             due_at: None,
+            erase_now: false,
             data_expired_at: None,
             hydration: None,
         }

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::sync::Arc;
 
-use slipway_rig::{Fault, Proxy, TestBucket};
+use slipway_rig::{Fault, Proxy, Receiver, TestBucket};
 
 use crate::assert_contains;
 use crate::harness::{Host, Sandbox, eventually, text};
@@ -146,7 +146,10 @@ const HASH: &str = "dd if=data bs=1M iflag=direct status=none | md5sum; exit ${P
 #[test]
 fn a_guest_is_safe_from_a_bucket_that_misbehaves() {
     let bucket = TestBucket::new();
-    let host = host_on(&bucket, "spares = 0\nsave_every = '2s'", &[]);
+    let receiver = Receiver::start(200);
+    let settings =
+        format!("spares = 0\nsave_every = '2s'\n[network]\nopen = ['127.0.0.1:{}']", receiver.port);
+    let host = host_on(&bucket, &settings, &[]);
     let sandbox = host.minimal();
     let before = bucket.list("packs");
     sandbox.sh("head -c 8M /dev/urandom > data");
@@ -157,7 +160,15 @@ fn a_guest_is_safe_from_a_bucket_that_misbehaves() {
 
     a_missing_block_is_never_read_as_zeros(&bucket, &sandbox, &pack, &hash);
     work_goes_on_before_the_disk_has_arrived(&bucket, &sandbox, &pack, &hash);
+    host.ok(&["webhook", "create", &format!("http://127.0.0.1:{}/", receiver.port)]);
     an_outage_delays_saves_and_refuses_a_stop(&bucket, &sandbox);
+    for (event, has_reason) in [("sandbox.degraded", true), ("sandbox.recovered", false)] {
+        let body: serde_json::Value = serde_json::from_str(&receiver.wait_for(event, 200).body).unwrap();
+        assert!(
+            body["data"]["sandbox"]["id"] == sandbox.id && body["data"]["reason"].is_string() == has_reason,
+            "{body}"
+        );
+    }
     an_idle_sandbox_uploads_nothing(&bucket, &sandbox);
 }
 

@@ -17,7 +17,10 @@ pub(crate) const SIZE: [&str; 4] = ["--cpus", "1", "--memory", "1G"];
 /// In seconds. A program that hangs is ended by SIGALRM, and fails its test.
 const LONGEST_PROGRAM: u32 = 600;
 
-static SHARED: LazyLock<Host> = LazyLock::new(|| Host::new(""));
+static SHARED: LazyLock<Host> = LazyLock::new(|| match std::env::var_os("TEST_ON_POSTGRESQL") {
+    Some(_) => Host::with_env("", &[("SLIPWAY_DATABASE", &slipway_rig::TestDatabase::new().url())]),
+    None => Host::new(""),
+});
 static TURNS: RwLock<()> = RwLock::new(());
 
 /// A home. Its daemon starts with the first command, and is stopped when this is dropped or the tests end.

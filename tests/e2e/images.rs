@@ -69,6 +69,29 @@ fn a_root_tar_keeps_its_owners_and_a_reused_name_means_the_new_image() {
 }
 
 #[test]
+fn a_share_code_starts_an_image_that_has_no_shell_without_its_logins() {
+    let host = shared();
+    let archive = Tar::new()
+        .file("bin/busybox", fs::read(tool("busybox")).unwrap())
+        .file("root/.netrc", "password")
+        .file("home/app/.aws/credentials", "password")
+        .file("home/app/.aws/config", "region\n")
+        .file("home/app/.config", "a file\n")
+        .file("home/app/.npmrc", "//r/:_authToken = password\nkept=_auth\n");
+    host.run_with_input(&["image", "import", "no-shell", "-"], &archive.bytes());
+    let source = host.create("no-shell", &["--disk", "1G"]);
+    host.ok(&["snapshot", "save", &source.id, "no-shell"]);
+    let copy = host.sandbox(host.ok(&["new", "--from", &host.ok(&["snapshot", "share", "no-shell"])]));
+    let left = copy.verb("exec", &["--", "/bin/busybox", "grep", "-rh", ".", "/root", "/home/app"]);
+    assert_eq!(
+        left.lines().collect::<std::collections::BTreeSet<_>>(),
+        ["a file", "kept=_auth", "region"].into()
+    );
+    host.ok(&["snapshot", "rm", "no-shell"]);
+    host.ok(&["image", "rm", "no-shell"]);
+}
+
+#[test]
 fn images_are_listed_and_bad_ones_leave_nothing() {
     let host = Host::storage("");
     let image = Image::new("amd64");

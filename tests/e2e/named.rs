@@ -110,12 +110,15 @@ fn a_much_used_name_gets_a_warm_template_that_goes_with_it() {
 #[test]
 fn a_share_code_gives_another_account_the_disk_and_nothing_else() {
     let host = Host::new("spares = 0");
+    host.ok(&["org", "create", "givers"]);
+    host.ok(&["org", "switch", "givers"]);
     let source = host.create("minimal", &["--env", "SECRET=mine"]);
     source.sh("echo shared > f");
     host.ok(&["snapshot", "save", &source.id, "gift"]);
     let code = host.ok(&["snapshot", "share", "gift"]);
     drop(source);
-    let token = other_account(&host);
+    host.ok(&["account", "create", "other"]);
+    let token = host.ok(&["token", "create", "--account", "other"]);
     let other = |args: &[&str]| {
         let output = host.command(args).env("SLIPWAY_TOKEN", &token).output().unwrap();
         crate::harness::text(&[output.stdout, output.stderr].concat())
@@ -132,25 +135,11 @@ fn a_share_code_gives_another_account_the_disk_and_nothing_else() {
 
     host.ok(&["snapshot", "unshare", "gift", &code]);
     assert_contains!(other(&["new", "--from", &code]), "wrong, or has been revoked");
-    host.ok(&["snapshot", "rm", "gift"]);
+    host.ok(&["org", "rm", "givers", "--yes"]);
     host.ok(&["store", "gc"]);
     host.ok(&["store", "evict"]);
     let left = files_under(&host.home.join("bucket/packs"));
     assert!(owners_packs.iter().all(|pack| pack.starts_with("0000") || !left.contains(pack)), "{left:?}");
     other(&["resume", "copy"]);
     assert_eq!(other(&["exec", "copy", "--", "cat", "f"]), "shared");
-}
-
-/// The token of a second account, which is written straight into the database.
-fn other_account(host: &Host) -> String {
-    host.ok(&["daemon", "stop"]);
-    let token = "boat_other";
-    let rows = format!(
-        "INSERT INTO accounts (id, login, operator, created_at) VALUES ('acc_other', 'other', 0, 0);
-         INSERT INTO tokens (id, account, name, hash, created_at) VALUES ('key_other', 'acc_other', 'other', '{}', 0)",
-        blake3::hash(token.as_bytes())
-    );
-    let script = "import sqlite3, sys; sqlite3.connect('home/slipway.db').executescript(sys.argv[1])";
-    assert!(host.program("python3", &["-c", script, &rows]).status().unwrap().success());
-    token.into()
 }

@@ -1,4 +1,4 @@
-//! One host on PostgreSQL: getting there, restoring there, and Boat's client on top.
+//! One host on PostgreSQL: moving there, restoring there, and losing it for a moment.
 
 use slipway_rig::{TestBucket, TestDatabase};
 
@@ -6,7 +6,6 @@ use crate::assert_contains;
 use crate::bucket::{exported_key, host_on, storage_on};
 use crate::disks::MIB;
 use crate::harness::{Host, eventually, noise};
-use crate::sdk::pytest;
 
 fn point_at(host: &mut Host, url: &str) {
     host.env.retain(|(name, _)| name != "SLIPWAY_DATABASE");
@@ -79,7 +78,7 @@ fn a_restore_fills_an_empty_database_and_sets_a_full_one_aside() {
     let first = storage_with(&database, &bucket);
     assert_eq!(first.json(&["store", "restore", "--key", &key])["recovered"]["disks"], 1);
     first.ok(&["disk", "fork", "d", "copy"]);
-    first.ok(&["disk", "rm", "d", "--yes"]);
+    first.ok(&["disk", "rm", "d"]);
     first.ok(&["store", "gc"]);
 
     let second = storage_with(&database, &bucket);
@@ -107,14 +106,4 @@ fn a_daemon_outlasts_the_loss_of_its_connections() {
     );
     host.ok(&["disk", "fork", "d", "copy"]);
     assert_eq!(host.json(&["daemon", "status"])["pid"], pid);
-}
-
-/// `make test-postgresql` runs the rest of the client's tests so.
-#[test]
-fn generated_requests_find_no_fault_on_postgresql() {
-    let database = TestDatabase::new();
-    pytest(
-        &Host::with_env("", &[("SLIPWAY_HYPERVISOR", "none"), ("SLIPWAY_DATABASE", &database.url())]),
-        "openapi",
-    );
 }

@@ -45,11 +45,21 @@ fn access() {
 }
 
 #[test]
+fn environments() {
+    pytest(&shared(), "environments");
+}
+
+#[test]
 fn teams() {
     pytest(&shared(), "teams");
 }
 
+/// On PostgreSQL, which is the stricter of the two about what it is sent.
 #[test]
 fn openapi() {
-    pytest(&Host::storage(""), "openapi");
+    let database = slipway_rig::TestDatabase::new().url();
+    pytest(
+        &Host::with_env("", &[("SLIPWAY_HYPERVISOR", "none"), ("SLIPWAY_DATABASE", &database)]),
+        "openapi",
+    );
 }

@@ -17,9 +17,9 @@ from support import CheckedClient, unique  # noqa: E402
 
 @pytest.fixture(scope="session")
 def slipway():
-    def call(*arguments):
+    def call(*arguments, **variables):
         line = [os.environ["TESTED_BINARY"], *arguments]
-        return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+        return subprocess.check_output(line, text=True, env={**os.environ, **variables}).strip()
 
     assert os.environ["SLIPWAY_HOME"]
     return call
@@ -88,5 +88,31 @@ def new_box(api, seed, keep):
     def create(**fields):
         request = CreateSandboxRequest(var_from=seed, type=None, **fields)
         return keep(api.create(create_sandbox_request=request).sandbox.id)
+
+    return create
+
+
+@pytest.fixture
+def person(slipway, client):
+    """Makes an account, and gives a client with its key."""
+    logins = []
+
+    def create():
+        logins.append(unique("person"))
+        slipway("account", "create", logins[-1], "--email", "person@example.com")
+        return client(slipway("token", "create", "--account", logins[-1]))
+
+    yield create
+    for login in logins:
+        slipway("account", "rm", login, "--yes")
+
+
+@pytest.fixture
+def box_of(slipway):
+    """Starts a small sandbox with the key of a person's client. It goes with their account."""
+
+    def create(api, *more):
+        token = api.api_client.configuration.access_token
+        return slipway("new", "--image", "minimal", "--cpus", "1", "--memory", "1G", *more, SLIPWAY_TOKEN=token)
 
     return create

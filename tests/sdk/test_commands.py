@@ -1,4 +1,5 @@
 import base64
+import json
 from datetime import UTC, datetime, timedelta
 
 from boat_sdk.boat_helpers import follow_command, run_command, stream_command
@@ -64,6 +65,8 @@ def test_a_detached_command_is_polled_by_offset_and_followed(api, box):
     late = api.command_status(box, process, stdout_offset=early.stdout_next_offset)
     assert (late.status, late.exit_code, late.stdout, late.stdout_next_offset) == ("exited", 5, "étwo", 8)
     assert api.command_status(box, process, tail_bytes=3).stdout == "two"
+    attached = api.attach_command_without_preload_content(box, process, stdout_offset=5).read().splitlines()
+    assert text(map(json.loads, attached), "stdout") == "two"
     assert text(list(run_command(api, box, "echo whole")), "stdout") == "whole\n"
     with refused(404, "not_found"):
         api.command_status(box, 1)

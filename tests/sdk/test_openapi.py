@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from boat_sdk import BoatApi, ErrorEnvelope
 
@@ -13,9 +14,11 @@ MISSING = re.compile(
     r"/(prompts?|events|conversations|steer|interrupt|desktop|credential-profiles|ai-\w+|ci|repos|telemetry|download)"
     r"(/|$)"
 )
-# Anything else is only read. Among the other writes are those that have the daemon connect to an address that they
-# name, stop, or revoke the token.
-WRITABLE = re.compile(r"/(sandboxes|snapshots|saved-snapshots|named-snapshots|disks|environments|secrets|transfers)\b")
+# Anything else is only read. The other writes have the daemon connect to an address that they name, or stop.
+WRITABLE = re.compile(
+    r"/(sandboxes|snapshots|saved-snapshots|named-snapshots|disks|environments|secrets|transfers"
+    r"|accounts?|api-keys|orgs)\b"
+)
 
 
 def test_what_slipway_lacks_answers_501(connection, http):
@@ -34,6 +37,16 @@ def test_every_reference_leads_somewhere(document):
     assert pointers
     for pointer in pointers:
         assert functools.reduce(dict.get, pointer.split("/"), document), pointer
+
+
+def test_every_other_operation_is_called_by_some_test():
+    source = inspect.getsource(inspect.getmodule(BoatApi))
+    operations = re.findall(r"def _(\w+)_serialize\(.*?resource_path='([^']+)'", source, re.DOTALL)
+    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*.py"))
+    tests = tests.replace("{family}", "saved") + tests.replace("{family}", "named")
+    wanted = [name for name, path in operations if not MISSING.search(path) or "/environments" in path]
+    assert len(wanted) == 90
+    assert [name for name in wanted if not re.search(rf'(\.|f"){name}(_without_preload_content)?\b', tests)] == []
 
 
 def test_generated_requests_get_no_500_and_no_reply_that_breaks_the_document(document, connection, tmp_path):

@@ -8,26 +8,13 @@ from boat_sdk import (
     CreateSandboxRequest,
     CreateScopedApiKeyRequest,
     DataRetentionUpdateRequest,
+    ForkRequest,
     UpdateOrganizationRequest,
     WebhookCreateRequest,
     WebhookUpdateRequest,
 )
 
 from support import eventually, refused, run, stop, unique
-
-
-@pytest.fixture
-def person(slipway, client):
-    logins = []
-
-    def create():
-        logins.append(unique("person"))
-        slipway("account", "create", logins[-1], "--email", "person@example.com")
-        return client(slipway("token", "create", "--account", logins[-1]))
-
-    yield create
-    for login in logins:
-        slipway("account", "rm", login, "--yes")
 
 
 def test_an_account_is_unlimited_and_keeps_its_data(person):
@@ -41,8 +28,32 @@ def test_an_account_is_unlimited_and_keeps_its_data(person):
         "active",
     )
     assert ada.get_data_retention().enabled is False
-    with refused(403, "forbidden", "API key"):
-        ada.update_data_retention(DataRetentionUpdateRequest(enabled=False))
+
+
+def test_an_account_chooses_to_keep_nothing(person, client, box_of):
+    ada = person()
+    sandbox = box_of(ada)
+    lesser = client(ada.create_scoped_api_key(CreateScopedApiKeyRequest(actions=["account.admin"])).secret)
+    with refused(403, "forbidden", "everything"):
+        lesser.update_data_retention(DataRetentionUpdateRequest(snapshots_off=True))
+    with refused(400, "confirmation_required"):
+        ada.update_data_retention(DataRetentionUpdateRequest(enabled=True))
+
+    assert ada.update_data_retention(DataRetentionUpdateRequest(snapshots_off=True, monitoring_off=True)).snapshots_off
+    with refused(409, "snapshots_off_for_account"):
+        ada.create(create_sandbox_request=CreateSandboxRequest())
+    with refused(409, "monitoring_off_for_account"):
+        ada.fork(sandbox, fork_request=ForkRequest(monitoring=True))
+    fork = ada.fork(sandbox).sandbox
+    assert (fork.snapshots, fork.monitoring) == (False, False)
+
+    request = DataRetentionUpdateRequest(enabled=True, confirmation="delete archived sandbox data")
+    assert ada.update_data_retention(request).queued_sandboxes == 0
+    policy = ada.get_data_retention()
+    assert policy.enabled and policy.enabled_at and policy.monitoring_off
+    stop(ada, sandbox)
+    eventually(lambda: ada.get(sandbox).sandbox.data_expired_at)
+    assert ada.list_sandbox_snapshots(sandbox).snapshots == []
 
 
 def test_a_key_is_made_used_rotated_and_revoked(person, client):

@@ -7,6 +7,7 @@ use super::Routes;
 use crate::error::{ApiError, Result};
 use crate::extract::{Api, Body, Path, Query, Who, bad_query, confirmed, paging};
 use crate::reply::{Reply, reply};
+use crate::wire::data_retention::*;
 use crate::wire::teams::*;
 use crate::wire::{PageInfo, Success};
 
@@ -62,17 +63,27 @@ async fn remove_account(
     Ok(reply("account.deleted", OneAccount { user: control.remove_account(&caller, &account).await? }))
 }
 
-/// A stop never erases a disk here, so this is always off.
+/// What the account keeps of its own sandboxes.
 #[utoipa::path(get, path = "/account/data-retention", responses((status = 200, body = Success<DataRetention>)))]
-async fn get_data_retention() -> Reply<DataRetention> {
-    reply("data_retention.info", DataRetention { enabled: false, enabled_at: None })
+async fn get_data_retention(caller: Who) -> Reply<DataRetention> {
+    reply("data_retention.info", caller.person().data_policy.into())
 }
 
-/// Refuses API keys, as Boat does, and there is no other credential.
-#[utoipa::path(patch, path = "/account/data-retention", responses((status = 403, body = crate::wire::ErrorBody)))]
-async fn update_data_retention() -> ApiError {
-    let message = "an API key cannot change retention: the operator sets it with [keep] in config.toml";
-    ApiError::new(StatusCode::FORBIDDEN, "forbidden", message)
+/// Takes a key that may do everything. Enabling it erases the disks of the account's stopped sandboxes.
+#[utoipa::path(patch, path = "/account/data-retention", request_body = DataRetentionRequest,
+    responses((status = 200, body = Success<DataRetentionUpdated>)))]
+async fn update_data_retention(
+    control: Api,
+    caller: Who,
+    Body(request): Body<DataRetentionRequest>,
+) -> Result<Reply<DataRetentionUpdated>> {
+    let (policy, queued_sandboxes) = control.set_data_policy(&caller, request.into()).await?;
+    let updated = DataRetentionUpdated {
+        policy: policy.into(),
+        queued_sandboxes,
+        accepted_deletion_operations_irreversible: true,
+    };
+    Ok(reply("data_retention.updated", updated))
 }
 
 /// Who did what to the account or organization, newest first. `all` is for the operator.

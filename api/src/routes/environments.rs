@@ -149,6 +149,10 @@ fn shown(stored: Stored, with_secrets: bool) -> Environment {
 struct Showing {
     /// False leaves out the values of variables, the contents of files and the script.
     secrets: Option<bool>,
+    /// It is in the reply anyway.
+    #[param(inline)]
+    #[expect(dead_code, reason = "it is read to refuse anything else")]
+    include: Option<super::network::Included>,
 }
 
 impl Showing {

@@ -83,8 +83,10 @@ async fn create_key(
         Some("never") => Lifetime::Endless,
         Some(ttl) => Lifetime::For(parse_duration(ttl).map_err(|why| ApiError::invalid("invalid_ttl", why))?),
     };
-    let (name, scope) =
-        (request.name.as_deref().unwrap_or("token"), Scope { actions, sandboxes: request.sandbox_ids });
+    let (name, scope) = (
+        request.name.as_deref().unwrap_or("token"),
+        Scope { actions, sandboxes: request.sandbox_ids, environments: request.environment_ids },
+    );
     let made = control.create_key(&caller, request.account.as_deref(), name, scope, lifetime).await?;
     Ok((StatusCode::CREATED, reply("api_key.created", with_secret(&control, &caller, made).await?)))
 }

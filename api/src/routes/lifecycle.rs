@@ -41,7 +41,7 @@ fn refuse(fields: &[(&str, bool)], why: &str) -> Result<()> {
 }
 
 impl StartRequest {
-    fn launch(&self) -> Result<Launch> {
+    fn launch(&self, caller: &Caller) -> Result<Launch> {
         refuse(&[("a count above 1", self.count.is_some_and(|count| count != 1))], "needs from or live")?;
         Ok(Launch {
             size: SizeRequest {
@@ -55,6 +55,7 @@ impl StartRequest {
             no_env: self.no_env.unwrap_or(false),
             keep_files: self.keep_files.unwrap_or(false),
             environment: self.environment.clone(),
+            only_environments: caller.scope().only_environments(),
             network: self.network.as_ref().map(NetworkRequest::change).transpose()?,
         })
     }
@@ -66,7 +67,7 @@ impl StartRequest {
         Ok(caller.creating(self.visibility.map(|visibility| visibility == teams::Visibility::Private))?)
     }
 
-    fn copies(&self) -> Result<Vec<NewSandbox>> {
+    fn copies(&self, caller: &Caller) -> Result<Vec<NewSandbox>> {
         let count = self.count.unwrap_or(1);
         if !(1..=MAX_COUNT).contains(&count) {
             return Err(ApiError::invalid(
@@ -74,12 +75,13 @@ impl StartRequest {
                 format!("count is 1 to {MAX_COUNT}, not {count}"),
             ));
         }
-        (1..=count).map(|number| self.one_of(number, count).new_sandbox()).collect()
+        (1..=count).map(|number| self.one_of(number, count).new_sandbox(caller)).collect()
     }
 
-    fn new_sandbox(&self) -> Result<NewSandbox> {
+    fn new_sandbox(&self, caller: &Caller) -> Result<NewSandbox> {
+        let [snapshots, monitoring] = caller.keeps(self.snapshots, self.monitoring)?;
         Ok(NewSandbox {
-            launch: self.launch()?,
+            launch: self.launch(caller)?,
             name: self.name.clone(),
             unique_name: self.unique_name.unwrap_or(false),
             at: self.at.clone(),
@@ -87,8 +89,8 @@ impl StartRequest {
             from: self.from.clone(),
             labels: self.labels.clone().unwrap_or_default(),
             hosted: self.hosted_ports.iter().flatten().cloned().map(Into::into).collect(),
-            monitoring: self.monitoring,
-            ephemeral: self.snapshots == Some(false),
+            monitoring,
+            ephemeral: snapshots == Some(false),
             idempotency: None,
         })
     }
@@ -129,7 +131,7 @@ async fn create(
                 "a count above 1 cannot be set with hostedPorts",
             ));
         }
-        _ => request.copies()?,
+        _ => request.copies(&caller)?,
     };
     let make = |mut wanted: Vec<NewSandbox>| {
         let (control, caller, image) = (&control, &caller, request.image.as_deref());
@@ -171,7 +173,7 @@ async fn fork(
     refuse(&[("org", request.org.is_some() || request.team_id.is_some())], "cannot be set on a fork")?;
     let caller = request.creator(&caller)?;
     let live = request.live == Some(true);
-    let wanted = if live { request.copies()? } else { vec![request.new_sandbox()?] };
+    let wanted = if live { request.copies(&caller)? } else { vec![request.new_sandbox(&caller)?] };
     let make = |mut wanted: Vec<NewSandbox>| {
         let (control, caller, id) = (&control, &caller, &id);
         async move {
@@ -207,6 +209,7 @@ async fn resume(
         ("image", request.image.is_some()),
         ("from", request.from.is_some()),
         ("name", request.name.is_some()),
+        ("uniqueName", request.unique_name == Some(true)),
         ("at", request.at.is_some()),
         ("live", request.live.is_some()),
         ("org", request.org.is_some() || request.team_id.is_some()),
@@ -219,7 +222,7 @@ async fn resume(
         ("hostedPorts", request.hosted_ports.is_some()),
     ];
     refuse(&fixed, "cannot be set on a resume")?;
-    let sandbox = control.resume(&caller, &id, request.launch()?).await?;
+    let sandbox = control.resume(&caller, &id, request.launch(&caller)?).await?;
     Ok((StatusCode::ACCEPTED, reply("sandbox.resuming", sandbox.into())))
 }
 

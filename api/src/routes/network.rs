@@ -114,7 +114,7 @@ struct Include {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-enum Included {
+pub(super) enum Included {
     InboundAllow,
 }
 
@@ -170,13 +170,30 @@ async fn connect(
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct SshQuery {
+    /// It adds something only for a sandbox with a list of inbound addresses, which none has.
+    #[param(inline)]
+    #[expect(dead_code, reason = "it is read to refuse anything else")]
+    include: Option<SshIncluded>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+enum SshIncluded {
+    Caller,
+}
+
 /// Authorizes a key for the sandbox's default user, and answers when its SSH server does.
-#[utoipa::path(post, path = "/sandboxes/{sandboxId}/sshkey", params(("sandboxId" = String, Path)),
+#[utoipa::path(post, path = "/sandboxes/{sandboxId}/sshkey", params(("sandboxId" = String, Path), SshQuery),
     request_body = SshKeyRequest, responses((status = 200, body = Success<SshAccess>)))]
 async fn ssh_key(
     control: Api,
     caller: Who,
     Path(id): Path<String>,
+    _: Query<SshQuery>,
     Body(request): Body<SshKeyRequest>,
 ) -> Result<Reply<SshAccess>> {
     let access = control.authorize_key(&caller, &id, &request.key, request.endpoint.unwrap_or(true)).await?;

@@ -211,7 +211,7 @@ pub(super) async fn include(control: &Api, caller: &Who, word: &str, list: &mut 
                     Some(cost(control, since, &control.usage_of(&sandbox.id, since, now).await?));
             }
         }
-        "deletedCost" if caller.scope().sandboxes.is_some() => {}
+        "deletedCost" if caller.scope().is_limited() => {}
         "deletedCost" => {
             list.deleted_cost = Some(cost(control, since, &control.usage_of_deleted(caller, since).await?))
         }

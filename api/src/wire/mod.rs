@@ -4,6 +4,7 @@ mod command_log;
 mod commands;
 mod daemon;
 mod dashboard;
+pub(crate) mod data_retention;
 mod disks;
 mod environments;
 pub mod exec;

@@ -93,13 +93,6 @@ pub struct SuspendRequest {
     pub suspended: bool,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct DataRetention {
-    pub enabled: bool,
-    pub enabled_at: Option<Timestamp>,
-}
-
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct KeyRequest {
@@ -110,6 +103,8 @@ pub struct KeyRequest {
     pub preset: Option<String>,
     pub actions: Option<Vec<String>>,
     pub sandbox_ids: Option<Vec<String>>,
+    /// It works on these and on their sandboxes, and creates sandboxes only in these.
+    pub environment_ids: Option<Vec<String>>,
     /// For the operator: whose key it is.
     pub account: Option<String>,
 }
@@ -126,6 +121,7 @@ pub enum KeyReach {
 pub struct KeyScope {
     pub actions: Vec<String>,
     pub sandboxes: KeyReach,
+    pub environments: KeyReach,
     /// `none` or `limited`.
     pub restriction: String,
 }
@@ -171,6 +167,10 @@ impl From<teams::Key> for Key {
         let ends_within = |hours| {
             key.expires_at.is_some_and(|at| at <= Timestamp::now() + SignedDuration::from_hours(hours))
         };
+        let limited = key.scope.is_limited();
+        let reach = |ids: Option<Vec<String>>| {
+            if limited { KeyReach::Only(ids.unwrap_or_default()) } else { KeyReach::All("*".into()) }
+        };
         Self {
             expired: ends_within(0),
             expiring_soon: ends_within(7 * 24) && !ends_within(0),
@@ -186,8 +186,9 @@ impl From<teams::Key> for Key {
             revoked_at: key.revoked_at,
             scope: KeyScope {
                 actions: key.scope.actions,
-                restriction: if key.scope.sandboxes.is_some() { "limited" } else { "none" }.into(),
-                sandboxes: key.scope.sandboxes.map_or_else(|| KeyReach::All("*".into()), KeyReach::Only),
+                restriction: if limited { "limited" } else { "none" }.into(),
+                sandboxes: reach(key.scope.sandboxes),
+                environments: reach(key.scope.environments),
             },
             usage: KeyRequests { requests: key.requests, window_days: 30 },
             resources: KeyResources { total: key.sandboxes, sandboxes: key.sandboxes, agents: 0 },

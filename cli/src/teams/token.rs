@@ -26,6 +26,9 @@ pub(crate) enum Token {
         /// Work only on this sandbox. It can be repeated
         #[arg(long, value_name = "ID")]
         sandbox: Vec<String>,
+        /// Work only on this environment and its sandboxes. It can be repeated
+        #[arg(long, value_name = "NAME")]
+        environment: Vec<String>,
         /// As the operator, make it for this account
         #[arg(long)]
         account: Option<String>,
@@ -58,11 +61,20 @@ impl Token {
     pub(crate) async fn run(self) -> Result<()> {
         let client = Client::connect().await?;
         let (call, format) = match self {
-            Self::Create { name, ttl, preset, action, sandbox, account, format } => {
+            Self::Create { name, ttl, preset, action, sandbox, environment, account, format } => {
                 let actions = Some(action).filter(|actions| !actions.is_empty());
                 let preset = preset.or_else(|| actions.is_none().then(|| "admin".into()));
-                let sandbox_ids = Some(sandbox).filter(|ids| !ids.is_empty());
-                let request = KeyRequest { name, ttl: Some(ttl), preset, actions, sandbox_ids, account };
+                let [sandbox_ids, environment_ids] =
+                    [sandbox, environment].map(|ids| Some(ids).filter(|ids| !ids.is_empty()));
+                let request = KeyRequest {
+                    name,
+                    ttl: Some(ttl),
+                    preset,
+                    actions,
+                    sandbox_ids,
+                    environment_ids,
+                    account,
+                };
                 (client.post(&["api-keys", "scoped"]).json(&request), format)
             }
             Self::Rotate { key, format } => (client.post(&["api-keys", &key, "rotate"]), format),
@@ -80,9 +92,11 @@ impl Token {
 }
 
 fn row(key: &Key) -> [String; 6] {
-    let place = match &key.scope.sandboxes {
-        KeyReach::All(_) => String::new(),
-        KeyReach::Only(ids) => format!(" on {}", ids.join(" ")),
+    let place = match (&key.scope.sandboxes, &key.scope.environments) {
+        (KeyReach::Only(sandboxes), KeyReach::Only(environments)) => {
+            format!(" on {}", [&sandboxes[..], environments].concat().join(" "))
+        }
+        _ => String::new(),
     };
     [
         key.id.clone(),

@@ -3,6 +3,7 @@
 //! A command never waits for it: `recording` notes what happens in memory, and `writer` stores that a moment
 //! later. A reader has it stored first, so it sees everything that has happened.
 
+mod erasing;
 mod recording;
 mod writer;
 

@@ -21,8 +21,6 @@ const MAX_PIECE: usize = 256 << 10;
 const MAX_TRANSACTION: usize = 256 << 10;
 /// What a command weighs beside its text and output.
 const OVERHEAD: usize = 4 << 10;
-/// A sandbox's oldest commands go when they all weigh more.
-const MAX_HISTORY: i64 = 64 << 20;
 /// Histories are weighed each time that this much has been added to them.
 const TRIM_EVERY: usize = 4 << 20;
 
@@ -153,11 +151,7 @@ impl Control {
         grown.bytes += self.write_batch(batch).await?;
         if grown.bytes > TRIM_EVERY {
             for sandbox in std::mem::take(&mut *grown).sandboxes {
-                let trim = Dialect::of(&self.database).sweep("commands", "status <> 'running' AND id IN (SELECT id FROM \
-                     (SELECT id, SUM(weight) OVER (ORDER BY created_at DESC, id DESC) AS total FROM commands WHERE sandbox = $1) \
-                     AS newest WHERE total > $2)",
-                );
-                sqlx::query(trim).bind(sandbox).bind(MAX_HISTORY).execute(&self.database).await?;
+                self.trim_history(&sandbox).await?;
             }
         }
         Ok(())

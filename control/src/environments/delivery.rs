@@ -8,24 +8,13 @@ use slipway_guest_agent::protocol::{Environment, File, Start};
 use super::{Contents, Login};
 use crate::guest::START_LIMIT;
 use crate::runner::start_of;
-use crate::{Control, Error, Given, Guest, Pairs, Result, Sandbox, describe};
+use crate::{Control, Error, Given, Pairs, Result, Sandbox};
 
 const GIT_LOGINS: &str = "/run/slipway/git";
 /// Docker rewrites its settings through a file beside them, so the whole folder has to be in memory.
 const DOCKER_FOLDER: &str = "/run/slipway/docker";
 /// Hiding shorter values would garble text, and show what they are by where they were.
 const SHORTEST_HIDDEN: usize = 6;
-
-/// Removes the logins that common tools have saved, from each home.
-const SCRUB: &str = r#"set -e
-for home in /root /home/*; do
-  cd "$home" 2>/dev/null || continue
-  rm -rf .aws/credentials .aws/sso/cache .aws/cli/cache .azure .cargo/credentials .cargo/credentials.toml \
-    .config/gcloud .config/gh/hosts.yml .config/git/credentials .docker/config.json .git-credentials \
-    .kube/config .netrc .pypirc
-  [ ! -f .npmrc ] || sed -i -E '/(_authToken|_auth|_password) *=/d' .npmrc
-done
-sync"#;
 
 /// All of a sandbox's secrets, decrypted.
 pub(crate) struct Supplies {
@@ -138,17 +127,5 @@ impl Control {
             Some(warning) => Err(Error::conflict("upgrade_failed", warning)),
             None => Ok(()),
         }
-    }
-}
-
-impl Guest {
-    pub(crate) async fn scrub(&self) -> Result<()> {
-        let scrubbed = self.script("remove saved logins", Some("0"), SCRUB, &[], Vec::new()).await;
-        scrubbed.map(drop).map_err(|error| {
-            Error::conflict(
-                "scrub_failed",
-                format!("{}: ask to keep its files to start it anyway", describe(&error)),
-            )
-        })
     }
 }

@@ -7,6 +7,7 @@
 mod contents;
 mod delivery;
 mod pinning;
+mod scrub;
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ pub(crate) use self::delivery::Supplies;
 pub use self::pinning::{Pin, Upgrade};
 use crate::database::{Transaction, lock, now, timestamp};
 use crate::request::is_word;
-use crate::{Caller, Control, Error, Result, Sandbox, Sealed};
+use crate::{Caller, Control, Error, Refusal, Result, Sandbox, Sealed};
 
 const BASE: &str = "base";
 const MAX_ENVIRONMENTS: usize = 200;
@@ -97,10 +98,11 @@ impl Environment {
         Ok(if all.is_empty() { vec![Self::base(owner)] } else { all })
     }
 
-    /// By id or name. `None` is the default one.
-    fn pick(all: &[Self], which: Option<&str>) -> Result<Self> {
+    /// By id or name. `None` is the default one. One that the caller's key does not reach is not found.
+    fn pick(caller: &Caller, all: &[Self], which: Option<&str>) -> Result<Self> {
         let by_id = all.iter().find(|one| which.map_or(one.is_default, |id| one.id == id));
         let found = by_id.or_else(|| all.iter().find(|one| which == Some(one.name.as_str())));
+        let found = found.filter(|one| caller.scope().reaches_environment(&one.id));
         found.cloned().ok_or_else(|| Error::not_found("environment", which.unwrap_or(BASE)))
     }
 
@@ -184,14 +186,27 @@ impl Control {
     pub async fn environments(&self, caller: &Caller) -> Result<Vec<Environment>> {
         let mut all = Vec::new();
         for environment in self.environments_of(&caller.account).await? {
-            all.push(self.with_details(environment).await?);
+            if caller.scope().reaches_environment(&environment.id) {
+                all.push(self.with_details(environment).await?);
+            }
         }
         Ok(all)
     }
 
     /// By id or name. `None` is the default one.
     pub async fn environment(&self, caller: &Caller, which: Option<&str>) -> Result<Environment> {
-        self.with_details(Environment::pick(&self.environments_of(&caller.account).await?, which)?).await
+        self.with_details(Environment::pick(caller, &self.environments_of(&caller.account).await?, which)?)
+            .await
+    }
+
+    /// The id of the owner's environment of this name, or the id itself if it is of any of the caller's owners.
+    pub(crate) async fn environment_id(&self, caller: &Caller, which: &str) -> Result<String> {
+        let others = caller.orgs().iter().map(|org| &org.id).chain([&caller.person().id]);
+        let mut all = self.environments_of(&caller.account).await?;
+        for owner in others.filter(|&owner| *owner != caller.account) {
+            all.extend(self.environments_of(owner).await?.into_iter().filter(|one| one.id == which));
+        }
+        Ok(Environment::pick(caller, &all, Some(which))?.id)
     }
 
     pub async fn create_environment(&self, caller: &Caller, name: &str, passes_nothing: bool) -> Result<()> {
@@ -221,7 +236,7 @@ impl Control {
     ) -> Result<Environment> {
         let mut transaction = self.database.begin().await?;
         let all = Environment::lock_all(&mut transaction, &caller.account).await?;
-        let mut before = Environment::pick(&all, which)?;
+        let mut before = Environment::pick(caller, &all, which)?;
         before.contents = self.contents_of(&mut *transaction, &before.id, before.version).await?;
         let mut after = before.clone();
         edit(&mut after)?;
@@ -231,6 +246,10 @@ impl Control {
                 "default_environment",
                 "make another environment the default instead",
             ));
+        }
+        if after.is_default != before.is_default && caller.scope().is_limited() {
+            let message = "a limited key cannot choose what other sandboxes are given";
+            return Err(Error::refused(Refusal::Forbidden, "forbidden", message));
         }
         if after.contents != before.contents || after.version == 0 {
             self.add_version(&mut transaction, &mut after).await?;
@@ -277,7 +296,7 @@ impl Control {
     pub async fn delete_environment(self: &Arc<Self>, caller: &Caller, which: &str) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         let all = Environment::lock_all(&mut transaction, &caller.account).await?;
-        let Environment { id, name, is_default, .. } = Environment::pick(&all, Some(which))?;
+        let Environment { id, name, is_default, .. } = Environment::pick(caller, &all, Some(which))?;
         if is_default {
             let message = format!("{name} is the default environment: make another the default first");
             return Err(Error::conflict("default_environment", message));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{ALL, BASE, Environment, Outline, Row};
 use crate::change::Change;
 use crate::database::Dialect;
-use crate::{Caller, Control, Error, Launch, NewSandbox, Result, Sandbox, State, describe};
+use crate::{Caller, Control, Error, Launch, NewSandbox, Refusal, Result, Sandbox, State, describe};
 
 const AT_ONCE: usize = 16;
 
@@ -62,6 +62,7 @@ impl Change {
         }
         let is_foreign = self.environment.as_ref().is_some_and(|pin| pin.owner != self.owner);
         self.equip(launch, !is_fork || is_foreign).await?;
+        self.check_reach(launch)?;
         let given = self.control.seal(&new.given).await?;
         self.plan_setup(given);
         Ok(())
@@ -82,7 +83,23 @@ impl Change {
             self.scrub = !launch.keep_files;
         }
         self.held_secrets &= was != State::Archived || self.saved_memory().is_some();
-        self.equip(launch, false).await
+        let was_on = self.environment.as_ref().map(|pin| (pin.id.clone(), pin.version));
+        self.equip(launch, false).await?;
+        match &self.environment {
+            Some(pin) if Some((pin.id.clone(), pin.version)) != was_on => self.check_reach(launch),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_reach(&self, launch: &Launch) -> Result<()> {
+        if launch.only_environments.as_ref().is_none_or(|ids| ids.iter().any(|id| self.is_on(id))) {
+            return Ok(());
+        }
+        Err(Error::refused(
+            Refusal::Forbidden,
+            "forbidden",
+            "this key starts sandboxes only in the environments that it names",
+        ))
     }
 
     async fn equip(&mut self, launch: &Launch, needs_environment: bool) -> Result<()> {

@@ -102,8 +102,9 @@ impl Control {
         let code = from.filter(|from| from.starts_with(CODE_PREFIX));
         let named = match (code, from) {
             (Some(code), _) => Some(self.shared_with(code).await?),
-            (None, Some(name)) => self.find_named(caller, name).await?,
-            (None, None) => None,
+            // A limited key names no snapshot, so it may read none by starting from it.
+            (None, Some(name)) if !caller.scope().is_limited() => self.find_named(caller, name).await?,
+            (None, _) => None,
         };
         let Some(named) = named else { return Ok(None) };
         Ok(Some(Seed { disk: named.whole()?.clone(), named, code: code.map(Into::into), derived: None }))

@@ -253,6 +253,7 @@ impl Runner {
     async fn erase(&mut self) -> Result<()> {
         self.let_go().await?;
         home::remove_if_present(&self.control.console_of(&self.id))?;
+        self.control.erase_history(&self.id).await?;
         self.control.headroom.make_room();
         let mut transaction = self.control.database.begin().await?;
         for statement in [

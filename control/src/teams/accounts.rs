@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::authenticate::hash;
-use super::{Caller, Scope};
+use super::{Caller, DataPolicy, Scope};
 use crate::database::{now, timestamp};
 use crate::request::is_word;
 use crate::{Control, Error, Result, home, ids};
@@ -26,6 +26,8 @@ pub struct Account {
     /// The wallet that was chosen to pay when a request names none.
     pub active_owner: Option<String>,
     pub created_at: Timestamp,
+    #[serde(skip)]
+    pub data_policy: DataPolicy,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -38,14 +40,15 @@ pub enum OwnerKind {
 impl Control {
     /// By its id or login.
     pub(super) async fn account(&self, name: &str) -> Result<Account> {
-        type Row = (String, String, Option<String>, i64, Option<i64>, Option<String>, i64);
-        let find = "SELECT id, login, email, operator, suspended_at, active_owner, created_at FROM accounts \
-                    WHERE id = $1 OR login = $1";
+        type Row = (String, String, Option<String>, i64, Option<i64>, Option<String>, i64, String);
+        let find = "SELECT id, login, email, operator, suspended_at, active_owner, created_at, data_policy \
+                    FROM accounts WHERE id = $1 OR login = $1";
         let found: Option<Row> = sqlx::query_as(find).bind(name).fetch_optional(&self.database).await?;
-        let (id, login, email, operator, suspended_at, active_owner, created_at) =
+        let (id, login, email, operator, suspended_at, active_owner, created_at, policy) =
             found.ok_or_else(|| Error::not_found("account", name))?;
         let (operator, suspended) = (operator != 0, suspended_at.is_some());
-        Ok(Account { id, login, email, operator, suspended, active_owner, created_at: timestamp(created_at) })
+        let (created_at, data_policy) = (timestamp(created_at), serde_json::from_str(&policy)?);
+        Ok(Account { id, login, email, operator, suspended, active_owner, created_at, data_policy })
     }
 
     pub async fn create_account(&self, caller: &Caller, login: &str, email: Option<&str>) -> Result<Account> {
@@ -166,7 +169,9 @@ impl Control {
         }
         self.add_account(OPERATOR, None, true).await?;
         let account = self.account(OPERATOR).await?;
-        let (_, secret) = self.add_key(&account.id, "local", &Scope::everything(), None).await?;
+        let (_, secret) =
+            Self::add_key(self.database.begin().await?, &account.id, "local", &Scope::everything(), None)
+                .await?;
         home::write_private(&self.config.home.token(), format!("{secret}\n").as_bytes())
     }
 }

@@ -187,7 +187,7 @@ impl Caller {
     pub(crate) fn sees(&self, sandbox: &Sandbox) -> bool {
         sandbox.owner == self.account
             && sandbox.state != State::Deleted
-            && self.scope().reaches(&sandbox.id)
+            && self.scope().reaches(sandbox)
             && self.meets_need(sandbox)
     }
 
@@ -241,9 +241,7 @@ impl Control {
             false => Some(self.find(&caller.clone().needing(Need::See), id).await?),
         };
         let visible = |found: &Sandbox| {
-            found.state != State::Deleted
-                && caller.belongs_to(&found.owner)
-                && caller.scope().reaches(&found.id)
+            found.state != State::Deleted && caller.belongs_to(&found.owner) && caller.scope().reaches(found)
         };
         let sandbox = found.filter(visible).ok_or_else(|| Error::not_found("sandbox", id))?;
         caller.account = sandbox.owner.clone();

@@ -13,7 +13,7 @@ use url::{Host, Url};
 
 use super::Webhook;
 use crate::database::now;
-use crate::{Control, Error, Result, describe};
+use crate::{Control, Error, Result, Sealed, describe};
 
 const MAX_URL: usize = 2048;
 const AT_ONCE: usize = 64;
@@ -141,11 +141,15 @@ impl Control {
         let mut failed = false;
         if let Some((secret, record)) = found {
             let webhook: Webhook = serde_json::from_str(&record)?;
-            let last_error =
-                match tokio::time::timeout(PATIENCE, self.post(&webhook.url, &secret, delivery)).await {
-                    Ok(outcome) => outcome.err().map(|error| describe(&*error)),
-                    Err(_) => Some(format!("it did not answer within {} s", PATIENCE.as_secs())),
-                };
+            let last_error = match tokio::time::timeout(
+                PATIENCE,
+                self.post(&webhook.url, &Sealed(secret.into()), delivery),
+            )
+            .await
+            {
+                Ok(outcome) => outcome.err().map(|error| describe(&*error)),
+                Err(_) => Some(format!("it did not answer within {} s", PATIENCE.as_secs())),
+            };
             failed = last_error.is_some();
             if last_error != webhook.last_error {
                 // Unless its owner has changed it meanwhile.
@@ -162,8 +166,8 @@ impl Control {
         Ok(then.bind(&delivery.webhook).bind(&delivery.id).execute(&self.database).await.map(drop)?)
     }
 
-    async fn post(&self, url: &str, secret: &str, delivery: &Delivery) -> Result<(), Failure> {
-        let url = Url::parse(url)?;
+    async fn post(&self, url: &str, secret: &Sealed, delivery: &Delivery) -> Result<(), Failure> {
+        let (url, secret) = (Url::parse(url)?, self.unseal::<String>(secret).await?);
         let (client, timestamp) = (self.client_for(&url).await?, now().as_second());
         let request = client
             .post(url)
@@ -172,7 +176,7 @@ impl Control {
             .header("X-Ascii-Delivery", &delivery.id)
             .header("X-Ascii-Timestamp", timestamp)
             .header("X-Ascii-Attempt", delivery.attempt)
-            .header("X-Ascii-Signature", signature(secret, &delivery.id, timestamp, &delivery.body))
+            .header("X-Ascii-Signature", signature(&secret, &delivery.id, timestamp, &delivery.body))
             .body(delivery.body.clone());
         match request.send().await.map_err(reqwest::Error::without_url)?.status() {
             status if status.is_success() => Ok(()),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::authenticate::hash;
 use super::{Caller, Target, forbidden};
-use crate::database::{now, timestamp};
+use crate::database::{Transaction, lock, now, timestamp};
 use crate::{Control, Error, Refusal, Result, Sandbox, ids};
 
 pub const EVERYTHING: &str = "*";
@@ -58,15 +58,17 @@ pub const MAX_KEY_DAYS: u64 = 3650;
 pub(super) const DAY_MILLISECONDS: i64 = 86_400_000;
 pub(super) const USAGE_DAYS: i64 = 30;
 const MAX_KEYS: i64 = 1000;
-const MAX_SANDBOXES: usize = 100;
+const MAX_NAMED: usize = 100;
 const PREFIX: usize = "boat_".len() + 4;
 
 /// What a key may do, and where.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Scope {
     pub actions: Vec<String>,
-    /// If set, it works on these sandboxes alone.
+    /// With this or `environments` set, it works only on what they name.
     pub sandboxes: Option<Vec<String>>,
+    /// It reaches the sandboxes that are on these too, and may create them.
+    pub environments: Option<Vec<String>>,
 }
 
 pub enum Lifetime {
@@ -96,25 +98,39 @@ pub struct Key {
 
 impl Scope {
     pub(super) fn everything() -> Self {
-        Self { actions: vec![EVERYTHING.into()], sandboxes: None }
+        Self { actions: vec![EVERYTHING.into()], sandboxes: None, environments: None }
     }
 
     pub fn is_everything(&self) -> bool {
-        self.allows(EVERYTHING) && self.sandboxes.is_none()
+        self.allows(EVERYTHING) && !self.is_limited()
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.sandboxes.is_some() || self.environments.is_some()
+    }
+
+    /// `None` for a key that is not limited.
+    pub fn only_environments(&self) -> Option<Vec<String>> {
+        self.is_limited().then(|| self.environments.clone().unwrap_or_default())
     }
 
     pub fn allows(&self, action: &str) -> bool {
         self.actions.iter().any(|own| own == EVERYTHING || own == action)
     }
 
-    pub(crate) fn reaches(&self, sandbox: &str) -> bool {
-        self.sandboxes.as_ref().is_none_or(|own| own.iter().any(|id| id == sandbox))
+    pub(crate) fn reaches(&self, sandbox: &Sandbox) -> bool {
+        !self.is_limited()
+            || self.sandboxes.iter().flatten().any(|id| *id == sandbox.id)
+            || sandbox.environment.as_ref().is_some_and(|pin| self.reaches_environment(&pin.id))
     }
 
+    pub(crate) fn reaches_environment(&self, environment: &str) -> bool {
+        !self.is_limited() || self.environments.iter().flatten().any(|id| id == environment)
+    }
+
+    /// A limited key manages no keys.
     fn covers(&self, other: &Self) -> bool {
-        let theirs = other.sandboxes.as_ref();
-        other.actions.iter().all(|action| self.allows(action))
-            && theirs.map_or(self.sandboxes.is_none(), |ids| ids.iter().all(|id| self.reaches(id)))
+        !self.is_limited() && other.actions.iter().all(|action| self.allows(action))
     }
 }
 
@@ -161,11 +177,13 @@ impl Control {
             let message = format!("a key has one or more of these actions: {}", ACTIONS.join(", "));
             return Err(Error::invalid("invalid_scope", message));
         }
-        if scope.sandboxes.as_ref().is_some_and(|ids| !(1..=MAX_SANDBOXES).contains(&ids.len())) {
-            return Err(Error::invalid(
-                "invalid_scope",
-                format!("a key names 1 to {MAX_SANDBOXES} sandboxes"),
-            ));
+        if scope.sandboxes.iter().chain(&scope.environments).any(|ids| !(1..=MAX_NAMED).contains(&ids.len()))
+        {
+            let message = format!("a list of a key's sandboxes or environments has 1 to {MAX_NAMED}");
+            return Err(Error::invalid("invalid_scope", message));
+        }
+        for id in scope.environments.iter_mut().flatten() {
+            *id = self.environment_id(caller, id).await?;
         }
         for id in scope.sandboxes.iter_mut().flatten() {
             let aimed = self.aim(caller.clone(), Target::Sandbox(id)).await?;
@@ -185,21 +203,23 @@ impl Control {
             Lifetime::Endless => None,
         };
         caller.check_could_create(&scope, expires_at)?;
+        let mut transaction = self.database.begin().await?;
+        lock(&mut transaction, &format!("keys {account}")).await?;
         let live = "SELECT COUNT(*) FROM tokens WHERE account = $1 AND revoked_at IS NULL \
                     AND (expires_at IS NULL OR expires_at > $2)";
         let live = sqlx::query_scalar::<_, i64>(live).bind(&account).bind(now().as_millisecond());
-        if live.fetch_one(&self.database).await? >= MAX_KEYS {
+        if live.fetch_one(&mut *transaction).await? >= MAX_KEYS {
             let message = format!("an account has at most {MAX_KEYS} keys: revoke some");
             return Err(Error::refused(Refusal::TooMany, "limit_reached", message));
         }
-        let (id, secret) = self.add_key(&account, name, &scope, expires_at).await?;
+        let (id, secret) = Self::add_key(transaction, &account, name, &scope, expires_at).await?;
         caller.note(&account, format!("{id} for {}", scope.actions.join(" ")));
         Ok((self.read_key(&id).await?, secret))
     }
 
-    /// Gives the id and the secret.
+    /// Ends the transaction that makes a key, and gives its id and its secret.
     pub(super) async fn add_key(
-        &self,
+        mut transaction: Transaction,
         account: &str,
         name: &str,
         scope: &Scope,
@@ -217,8 +237,9 @@ impl Control {
             .bind(serde_json::to_string(scope)?)
             .bind(now().as_millisecond())
             .bind(expires_at.map(|at| at.as_millisecond()))
-            .execute(&self.database)
+            .execute(&mut *transaction)
             .await?;
+        transaction.commit().await?;
         Ok((id, secret))
     }
 

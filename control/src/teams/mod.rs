@@ -9,11 +9,14 @@ mod authenticate;
 mod billing;
 mod caller;
 mod changes;
+mod data_policy;
 mod delivery;
 mod keys;
 mod metering;
 mod orgs;
 mod sign_in;
+#[cfg(test)]
+mod tests;
 mod wallets;
 mod webhooks;
 
@@ -24,6 +27,7 @@ pub use audit::AuditEntry;
 pub use authenticate::ApiSettings;
 pub use billing::{Billing, Plan};
 pub use caller::{Access, Caller, Need, Seen, Sharing, Target};
+pub use data_policy::{DataPolicy, DataPolicyChange};
 pub use keys::{ACTIONS, DEFAULT_KEY_DAYS, EVERYTHING, Key, Lifetime, MAX_KEY_DAYS, PRESETS, Scope};
 pub use metering::{UsageRow, multiplier};
 pub use orgs::{Member, Membership, Role};

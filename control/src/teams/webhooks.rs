@@ -8,8 +8,8 @@ use serde_json::json;
 use sqlx::AnyConnection;
 
 use super::{Before, Caller};
-use crate::database::now;
-use crate::{Control, Error, Refusal, Result, Sandbox, State, describe, ids};
+use crate::database::{Transaction, lock, now};
+use crate::{Control, Error, Refusal, Result, Sandbox, Sealed, State, describe, ids};
 
 const MAX_WEBHOOKS: usize = 10;
 const MAX_NAME: usize = 100;
@@ -141,11 +141,19 @@ pub(super) async fn queue_events(
     Ok(queued)
 }
 
-fn new_secret() -> String {
-    ids::hex::<32>("whsec_")
+async fn webhooks_of(database: &mut AnyConnection, caller: &Caller) -> Result<Vec<Webhook>> {
+    let find = sqlx::query_scalar("SELECT record FROM webhooks WHERE account = $1");
+    parse(find.bind(&caller.person().id).fetch_all(database).await?)
 }
 
 impl Control {
+    /// A signing secret, and what is stored of it.
+    async fn new_webhook_secret(&self) -> Result<(String, Sealed)> {
+        let secret = ids::hex::<32>("whsec_");
+        let sealed = self.seal(&secret).await?;
+        Ok((secret, sealed))
+    }
+
     /// Hydration is not in the record, so this one event is queued by the host that sees it.
     pub(super) async fn announce_hydrated(self: Arc<Self>, id: String) {
         let Some(slot) = self.slot(&id) else { return };
@@ -167,8 +175,7 @@ impl Control {
     }
 
     pub async fn webhooks(&self, caller: &Caller) -> Result<Vec<Webhook>> {
-        let find = sqlx::query_scalar("SELECT record FROM webhooks WHERE account = $1");
-        parse(find.bind(&caller.person().id).fetch_all(&self.database).await?)
+        webhooks_of(&mut *self.database.acquire().await?, caller).await
     }
 
     pub async fn webhook(&self, caller: &Caller, id: &str) -> Result<Webhook> {
@@ -176,8 +183,14 @@ impl Control {
         found.ok_or_else(|| Error::not_found("webhook", id))
     }
 
-    /// Applies a change, and checks the result against the account's other webhooks.
-    async fn amend(&self, caller: &Caller, webhook: &mut Webhook, change: WebhookChange) -> Result<()> {
+    /// Applies a change, and checks the result against the account's other webhooks. Gives the transaction
+    /// in which to write it.
+    async fn amend(
+        &self,
+        caller: &Caller,
+        webhook: &mut Webhook,
+        change: WebhookChange,
+    ) -> Result<Transaction> {
         if let Some(url) = change.url {
             webhook.url = self.check_webhook_url(&url).await?.into();
         }
@@ -200,7 +213,9 @@ impl Control {
         if webhook.events.is_empty() {
             return Err(Error::invalid("invalid_webhook_events", "a webhook has at least one event"));
         }
-        let mut others = self.webhooks(caller).await?;
+        let mut transaction = self.database.begin().await?;
+        lock(&mut transaction, &format!("webhooks {}", caller.person().id)).await?;
+        let mut others = webhooks_of(&mut transaction, caller).await?;
         others.retain(|other| other.id != webhook.id);
         if let Some(same) = others.iter().find(|other| other.url == webhook.url) {
             return Err(Error::conflict("webhook_url_taken", format!("{} has that URL already", same.id)));
@@ -210,7 +225,7 @@ impl Control {
             return Err(Error::refused(Refusal::Conflict, "limit_reached", message));
         }
         caller.note(&caller.person().id, webhook.id.clone());
-        Ok(())
+        Ok(transaction)
     }
 
     /// A webhook and its signing secret.
@@ -221,7 +236,7 @@ impl Control {
         url: String,
         events: Vec<WebhookEvent>,
     ) -> Result<(Webhook, String)> {
-        let (at, secret) = (now(), new_secret());
+        let (at, (secret, sealed)) = (now(), self.new_webhook_secret().await?);
         let mut webhook = Webhook {
             id: ids::hex::<12>("wh_"),
             name,
@@ -231,27 +246,29 @@ impl Control {
             created_at: at,
             updated_at: at,
         };
-        self.amend(caller, &mut webhook, WebhookChange { name: None, url: Some(url), events: Some(events) })
-            .await?;
+        let change = WebhookChange { name: None, url: Some(url), events: Some(events) };
+        let mut transaction = self.amend(caller, &mut webhook, change).await?;
         let add = sqlx::query("INSERT INTO webhooks (id, account, secret, record) VALUES ($1, $2, $3, $4)");
-        let add = add.bind(&webhook.id).bind(&caller.person().id).bind(&secret);
-        add.bind(serde_json::to_string(&webhook)?).execute(&self.database).await?;
+        let add = add.bind(&webhook.id).bind(&caller.person().id).bind(&*sealed.0);
+        add.bind(serde_json::to_string(&webhook)?).execute(&mut *transaction).await?;
+        transaction.commit().await?;
         Ok((webhook, secret))
     }
 
     pub async fn update_webhook(&self, caller: &Caller, id: &str, change: WebhookChange) -> Result<Webhook> {
         let mut webhook = self.webhook(caller, id).await?;
-        self.amend(caller, &mut webhook, change).await?;
+        let mut transaction = self.amend(caller, &mut webhook, change).await?;
         let update = sqlx::query("UPDATE webhooks SET record = $2 WHERE id = $1").bind(id);
-        update.bind(serde_json::to_string(&webhook)?).execute(&self.database).await?;
+        update.bind(serde_json::to_string(&webhook)?).execute(&mut *transaction).await?;
+        transaction.commit().await?;
         Ok(webhook)
     }
 
     /// Attempts from now on, retries included, are signed with the new secret.
     pub async fn rotate_webhook(&self, caller: &Caller, id: &str) -> Result<(Webhook, String)> {
-        let (webhook, secret) = (self.webhook(caller, id).await?, new_secret());
+        let (webhook, (secret, sealed)) = (self.webhook(caller, id).await?, self.new_webhook_secret().await?);
         let update = sqlx::query("UPDATE webhooks SET secret = $2 WHERE id = $1").bind(id);
-        update.bind(&secret).execute(&self.database).await?;
+        update.bind(&*sealed.0).execute(&self.database).await?;
         caller.note(&caller.person().id, webhook.id.clone());
         Ok((webhook, secret))
     }

@@ -24,19 +24,10 @@ fn ssh_scp_and_rsync_work_through_the_printed_entry() {
     assert_eq!(BASE.sh("sort .ssh/authorized_keys | uniq -d"), "");
 }
 
+/// It is here because this home has `base` already.
 #[test]
-fn the_sshkey_route_opens_a_port_for_a_plain_client() {
-    let (host, route) = (&WORLD.host, format!("/sandboxes/{}/sshkey", BASE.id));
-    let key = WORLD.sh("ssh-keygen -qt ed25519 -N '' -f own_key; cat own_key.pub");
-    let (status, refusal) = host.call("POST", &route, json!({"key": WORLD.sh("cat own_key")}));
-    assert_eq!((status, refusal["code"].as_str()), (400, Some("invalid_ssh_key")));
-
-    let (_, access) = host.call("POST", &route, json!({"key": key}));
-    let [user, endpoint, host_key] =
-        ["sshUser", "sshEndpoint", "hostKey"].map(|field| access[field].as_str().unwrap());
-    let options = "-F none -i own_key -o UserKnownHostsFile=pinned -o HostKeyAlias=box -o BatchMode=yes";
-    let login = format!("echo box {host_key} >pinned; ssh {options} ssh://{user}@{endpoint} echo in");
-    assert_eq!(WORLD.sh(&login), "in");
+fn boats_client_creates_a_default_sandbox_and_logs_in() {
+    crate::sdk::pytest(&WORLD.host, "defaults");
 }
 
 #[test]

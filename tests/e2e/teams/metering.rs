@@ -1,65 +1,17 @@
 //! A team's real sandbox from its start to its end: who may use it, what it costs, and what a webhook hears.
+//! Its home is on PostgreSQL.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::{Arc, Mutex};
+use std::io::Read;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
 use serde_json::{Value, json};
+use slipway_rig::{Receiver, TestDatabase};
 
 use super::{User, each};
 use crate::assert_contains;
 use crate::harness::{Host, eventually};
-
-#[derive(Clone, Debug)]
-struct Heard {
-    headers: std::collections::HashMap<String, String>,
-    body: String,
-    answered: u16,
-}
-
-/// A server on loopback that answers with `status`.
-struct Receiver {
-    port: u16,
-    status: AtomicU16,
-    heard: Mutex<Vec<Heard>>,
-}
-
-impl Receiver {
-    fn start(status: u16) -> Arc<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let port = listener.local_addr().unwrap().port();
-        let receiver = Arc::new(Self { port, status: status.into(), heard: Mutex::default() });
-        let serving = receiver.clone();
-        std::thread::spawn(move || {
-            listener.incoming().flatten().for_each(|stream| _ = serving.answer(stream))
-        });
-        receiver
-    }
-
-    fn answer(&self, stream: TcpStream) -> Option<()> {
-        let mut stream = BufReader::new(stream);
-        let lines = stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let header =
-            |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()));
-        let headers: std::collections::HashMap<_, _> = lines.filter_map(header).collect();
-        let (mut body, answered) = (String::new(), self.status.load(Ordering::SeqCst));
-        stream.by_ref().take(headers.get("content-length")?.parse().ok()?).read_to_string(&mut body).ok()?;
-        self.heard.lock().unwrap().push(Heard { headers, body, answered });
-        write!(stream.get_mut(), "HTTP/1.1 {answered} X\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
-            .ok()
-    }
-
-    #[track_caller]
-    fn wait_for(&self, event: &str, answered: u16) -> Heard {
-        let wanted = |heard: &&Heard| heard.headers["x-ascii-event"] == event && heard.answered == answered;
-        let find = || self.heard.lock().unwrap().iter().find(wanted).cloned();
-        eventually(&format!("{event} is answered {answered}"), || find().is_some());
-        find().unwrap()
-    }
-}
 
 fn seconds_run(user: &User) -> f64 {
     user.json(&["usage"])["usage"][0]["runningSeconds"].as_f64().unwrap()
@@ -68,10 +20,11 @@ fn seconds_run(user: &User) -> f64 {
 #[test]
 fn a_teams_sandbox_is_shared_metered_announced_and_stopped_when_the_money_ends() {
     let (receiver, unopened) = (Receiver::start(503), Receiver::start(200));
-    let host = Host::new(&format!(
+    let settings = format!(
         "spares = 0\n[network]\nopen = [\"127.0.0.1:{}\"]\n[billing]\nseconds_per_dollar = 1\nplans.one = {{ running = 1 }}",
         receiver.port
-    ));
+    );
+    let host = Host::with_env(&settings, &[("SLIPWAY_DATABASE", &TestDatabase::new().url())]);
     let (ada, bob) = (User::new(&host, "ada"), User::new(&host, "bob"));
     host.ok(&["org", "create", "acme"]);
     host.ok(&["org", "wallet", "acme", "--balance", "10000"]);
@@ -114,7 +67,7 @@ fn a_teams_sandbox_is_shared_metered_announced_and_stopped_when_the_money_ends()
         json!({"sandbox": {"id": id, "name": "=cost"}, "previousState": "provisioning", "state": "ready"});
     assert_eq!(serde_json::from_str::<Value>(&taken.body).unwrap()["data"], data);
     assert_contains!(ada.json(&["webhook", "ls"])[1]["lastError"].to_string(), "has not opened");
-    assert!(unopened.heard.lock().unwrap().is_empty());
+    assert!(unopened.heard().is_empty());
 
     // A teammate sees a private sandbox, and uses it once it is shared, under any wallet.
     assert_eq!(each(&bob.get("/sandboxes")["sandboxes"], "access"), json!(["view"]));

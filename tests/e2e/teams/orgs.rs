@@ -91,7 +91,8 @@ fn each_seat_adds_the_plans_price_time_and_limits_and_a_restore_keeps_them() {
         PLANS,
         &[("SLIPWAY_HYPERVISOR", "none"), ("SLIPWAY_BUCKET", host.home.join("bucket").to_str().unwrap())],
     );
-    new.ok(&["store", "restore"]);
+    // The webhook's secret is under the master key.
+    new.ok(&["store", "restore", "--key", &crate::bucket::exported_key(&host)]);
     let ada = User::with_token(&new, ada.token);
     assert_eq!(terms(&ada), json!([10.0, 200.0, 6, null]));
     assert_eq!(disks(&ada).as_array().unwrap().len(), 2);

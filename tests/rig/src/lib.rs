@@ -5,6 +5,7 @@
 
 mod postgres;
 mod proxy;
+mod receiver;
 mod seaweed;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use postgres::TestDatabase;
 pub use proxy::{Exchange, Fault, Proxy, Request};
+pub use receiver::{Heard, Receiver};
 pub use seaweed::{BUCKET, S3Server};
 
 static SERVER: LazyLock<S3Server> = LazyLock::new(S3Server::start);
