@@ -177,6 +177,24 @@ export function extend(sandbox) {
   });
 }
 
+/**
+ * Asks first if the stop would erase the disk.
+ * @param {Sandbox} sandbox
+ */
+async function stop(sandbox) {
+  // An account's policy does not cover an organization's sandboxes, and not every key may read it.
+  const policy = sandbox.visibility ? undefined : await get("/account/data-retention").catch(() => undefined);
+  if (sandbox.snapshots && !policy?.enabled) return act(sandbox, "stop");
+  const why = sandbox.snapshots ? "This account keeps no stopped sandbox's data" : "It was made without snapshots";
+  ask({
+    title: ["Stop ", name(sandbox.name), "?"],
+    confirm: "Stop and erase",
+    danger: true,
+    body: h("p.muted", {}, `${why}, so a stop erases its disk.`),
+    run: () => act(sandbox, "stop"),
+  });
+}
+
 /** @param {Sandbox} sandbox */
 function erase(sandbox) {
   ask({
@@ -205,19 +223,10 @@ export function buttons(sandbox, style = "") {
     const allowed = possible && !asking.has(sandbox.id);
     return h("button", { class: `${style} ${tone}`, "aria-disabled": !allowed, onclick: allowed ? run : null }, word);
   };
-  const stop = () => act(sandbox, "stop");
-  const stopAndErase = () =>
-    ask({
-      title: ["Stop ", name(sandbox.name), "?"],
-      confirm: "Stop and erase",
-      danger: true,
-      body: h("p.muted", {}, "It was made without snapshots, so a stop erases its disk."),
-      run: stop,
-    });
   return [
     ["archiving", "archived", "error"].includes(state)
       ? button("Resume", usable, () => act(sandbox, "resume"), "toggle")
-      : button("Stop", true, sandbox.snapshots ? stop : stopAndErase, "toggle"),
+      : button("Stop", true, () => stop(sandbox), "toggle"),
     button("Pause", runs && usable && sandbox.snapshots, () => act(sandbox, "pause")),
     button("Fork", usable && sandbox.snapshots, () => fork(sandbox)),
     button("Delete", true, () => erase(sandbox), "danger"),

@@ -11,6 +11,9 @@
  * @property {number} diskGiB
  * @property {string} image
  * @property {string | null} host
+ * @property {string | null} kernel
+ * @property {boolean} kernelOutdated
+ * @property {"shared" | "private" | null} visibility
  * @property {string} createdBy
  * @property {"owner" | "use" | "view" | null} access
  * @property {string | null} forkedFrom

@@ -140,6 +140,8 @@ function details(sandbox) {
       ["Created", [when(sandbox.createdAt), " by ", name(sandbox.createdBy)]],
       ["Forked from", sandbox.forkedFrom && sandboxLink(sandbox.forkedFrom)],
       ["Host", sandbox.host && h("span.mono", {}, sandbox.host)],
+      ["Kernel", sandbox.kernelOutdated && `${sandbox.kernel}, until a stop and a resume renew it`],
+      ["Visibility", sandbox.visibility],
       ["Network", [network.mode, network.allow.length > 0 && `, allowing ${network.allow.join(", ")}`]],
       [
         "Environment",

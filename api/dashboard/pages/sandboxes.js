@@ -23,7 +23,7 @@ const GROUPS = {
 function identity(sandbox) {
   const link = h("a.name", { href: path`#/sandboxes/${sandbox.id}`, title: sandbox.name }, name(sandbox.name));
   const id = sandbox.name !== sandbox.id && h("span.mono.muted", {}, sandbox.id);
-  return [link, h("div.below", {}, id, labels(sandbox.labels))];
+  return [link, h("div.below", {}, id, sandbox.kernelOutdated && badge("old kernel", "busy"), labels(sandbox.labels))];
 }
 
 /** @param {Sandbox} sandbox */
