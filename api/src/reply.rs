@@ -28,10 +28,16 @@ where
     let (sender, mut receiver) = mpsc::channel(8);
     let sent = futures::stream::poll_fn(move |context| receiver.poll_recv(context)).map(Some);
     let producing = produce(sender).map(|()| None).into_stream();
-    let body = futures::stream::select(producing, sent).filter_map(async |frame| {
-        let mut line = serde_json::to_vec(&frame?).expect("wire types have string keys");
-        line.push(b'\n');
-        Some(Ok::<_, Infallible>(line))
+    // A line is given the room that the last one took, so that a large one is not copied as it grows.
+    let mut room = 0;
+    let body = futures::stream::select(producing, sent).filter_map(move |frame| {
+        std::future::ready(frame.map(|frame| {
+            let mut line = Vec::with_capacity(room);
+            serde_json::to_writer(&mut line, &frame).expect("wire types have string keys");
+            line.push(b'\n');
+            room = line.len();
+            Ok::<_, Infallible>(line)
+        }))
     });
     ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response()
 }

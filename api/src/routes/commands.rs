@@ -174,7 +174,9 @@ impl Text {
     pub(super) fn push(&mut self, bytes: &[u8]) -> String {
         self.0.extend_from_slice(bytes);
         let rest = self.0.split_off(self.0.len() - unfinished(&self.0));
-        String::from_utf8_lossy(&std::mem::replace(&mut self.0, rest)).into()
+        // This checks a word at a time and copies nothing, where the lossy one goes by bytes.
+        String::from_utf8(std::mem::replace(&mut self.0, rest))
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
     }
 
     pub(super) fn finish(self) -> Option<String> {
