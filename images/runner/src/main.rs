@@ -69,6 +69,10 @@ fn enter_disk(with_init: bool) -> io::Result<()> {
     let plain = MountFlags::empty();
     fs::create_dir("/disk")?;
     mount("dev", "/dev", "devtmpfs", plain, None)?;
+    // As in slipway's guests.
+    fs::create_dir_all("/sys")?;
+    mount("sys", "/sys", "sysfs", plain, None)?;
+    fs::write("/sys/block/vda/queue/scheduler", "none")?;
     mount("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
     if std::env::var_os("runner_grow").is_some() {
         let bytes = io::Seek::seek(&mut File::open("/dev/vda")?, io::SeekFrom::End(0))?;

@@ -11,6 +11,7 @@ use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::INITRAMFS;
+use super::boot::set;
 use crate::agent::channel::poll;
 use crate::agent::failure::{Context, Result, invalid, log};
 use crate::agent::{lock, sys};
@@ -31,6 +32,8 @@ pub(super) struct Disk {
 impl Disk {
     pub(super) fn new() -> Result<Self> {
         fs::create_dir_all(STAGING).context("making a mount point")?;
+        // The host's overlay takes writes in any order, so sorting requests only delays them.
+        log(set("/sys/block/vda/queue/scheduler", "none"));
         Ok(Self {
             sectors: File::open("/sys/block/vda/size").context("finding the disk")?,
             freezes: Mutex::new(0),
