@@ -23,6 +23,8 @@ const VERSION: u32 = 1;
 const HEADER: usize = 16;
 const RAM_START: u64 = 4 * MIB;
 const CHUNK: u64 = 4 * MIB;
+/// Copying more than this ahead of need costs more than the faults that it saves.
+const FEW_CHANGES: u64 = 8 * MIB;
 
 /// The memory file that a machine was restored from, and the same in the store if it is there.
 #[derive(Clone)]
@@ -93,6 +95,14 @@ fn without(ranges: Vec<Range<u64>>, taken: &[Range<u64>]) -> Vec<Range<u64>> {
     left
 }
 
+/// A guest that has written little since it was restored will write much the same pages when it wakes.
+fn foresee(usual: WorkingSet, changed: &[Range<u64>]) -> WorkingSet {
+    match changed.iter().map(|range| range.end - range.start).sum::<u64>() {
+        ..=FEW_CHANGES => WorkingSet { read: without(usual.read, changed), written: changed.to_vec() },
+        _ => usual,
+    }
+}
+
 fn chunks(ranges: Vec<Range<u64>>) -> impl Iterator<Item = Range<u64>> {
     let split = |range: Range<u64>| {
         range.clone().step_by(CHUNK as usize).map(move |at| at..range.end.min(at + CHUNK))
@@ -142,7 +152,8 @@ impl Capture {
                 }
             }
         }
-        let pages = self.base.as_ref().and_then(|(base, _)| base.pages.clone());
+        let pages =
+            self.base.as_ref().and_then(|(base, changed)| Some(foresee(base.pages.clone()?, changed)));
         let changes = self.base.and_then(|(base, changed)| Some((base.root?, changed)));
         Ok(Captured { image: Arc::new(MemoryImage { state, memory: seal(self.memory)?, pages }), changes })
     }

@@ -229,16 +229,12 @@ fn may_pass(error: &Error) -> bool {
 
 /// Makes a guest whose processes are alive into this sandbox, at this time.
 async fn carry_on(guest: &Guest, start: Start) -> Result<Ready> {
-    let identity = start.identity.clone();
+    let (identity, environment) = (start.identity.clone(), start.environment.clone());
+    let warnings = guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity, environment)).await?;
     if !start.files.is_empty() {
-        guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity)).await?;
         // Only a start writes them, and it does nothing that has been done.
         return guest.ask("start", START_LIMIT, |agent| agent.start(start)).await;
     }
-    let ((), warnings) = tokio::try_join!(
-        guest.ask("wake", START_LIMIT, |agent| agent.refresh(identity)),
-        guest.ask("wake", START_LIMIT, |agent| agent.set_environment(start.environment)),
-    )?;
     Ok(Ready { warnings, ..Ready::default() })
 }
 

@@ -111,10 +111,11 @@ impl Server {
                 machine.reply_and_follow_clock(channel, &ready);
                 return Ok(Some(Box::new(|| machine.finish_start(commands))));
             }
-            Request::Refresh(identity) => {
+            Request::Refresh(identity, environment) => {
                 let machine = machine()?;
                 let is_copy = machine.refresh(identity)?;
-                machine.reply_and_follow_clock(channel, &());
+                let warnings = machine.set_environment(commands, environment)?;
+                machine.reply_and_follow_clock(channel, &warnings);
                 return Ok(is_copy.then(|| Box::new(|| machine.finish_refresh(commands)) as _));
             }
             Request::SetEnvironment(environment) => {

@@ -93,9 +93,12 @@ impl Agent {
         Ok(ready)
     }
 
-    /// Repairs the clock, entropy, address and identity of a guest restored with its processes alive.
-    pub async fn refresh(self, identity: Identity) -> Result<(), Error> {
-        self.call_with_clock(identity.now, Request::Refresh(identity)).await
+    /// Repairs the clock, entropy, address, identity and environment of a guest restored with its processes
+    /// alive. Returns warnings.
+    pub async fn refresh(self, identity: Identity, environment: Environment) -> Result<Vec<String>, Error> {
+        let refreshed =
+            self.call_with_clock::<Vec<String>>(identity.now, Request::Refresh(identity, environment));
+        Ok(printable_warnings(&refreshed.await?))
     }
 
     /// Replaces the environment of later commands, and the secret files. Returns warnings.

@@ -46,7 +46,7 @@ pub enum Request {
         user: Option<String>,
     },
     Start(Start),
-    Refresh(Identity),
+    Refresh(Identity, Environment),
     SetEnvironment(Environment),
     WaitServices,
     SshHostKey,

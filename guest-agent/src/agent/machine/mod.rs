@@ -186,7 +186,7 @@ impl Machine {
         }
         stopwatch.lap(Phase::Kernel);
         let mut results = self.mount(&mut state, disk_bytes, &mut stopwatch)?;
-        results.extend(self.take_identity(&identity)?.0);
+        results.extend(self.take_identity(&identity)?);
         stopwatch.lap(Phase::Identity);
         results.extend(install(commands, environment, state.is_finished));
         let written = (!files.is_empty())
@@ -209,17 +209,15 @@ impl Machine {
         })
     }
 
-    /// Also says whether the identity is a new one. Keeping another sandbox's host key is the one failure
-    /// that stops a start.
-    fn take_identity(&self, identity: &Identity) -> Result<([Result; 4], bool)> {
+    /// Keeping another sandbox's host key is the one failure that stops a start.
+    fn take_identity(&self, identity: &Identity) -> Result<[Result; 4]> {
         let mut key_owner = lock(&self.key_owner);
-        let is_new = *key_owner != identity.sandbox;
-        if is_new {
+        if *key_owner != identity.sandbox {
             identity::drop_foreign_host_keys(&identity.sandbox)?;
             key_owner.clone_from(&identity.sandbox);
         }
         let dns = identity.network.map(|network| network.dns);
-        Ok((identity::write_files(&identity.hostname, Some(identity.machine_id), dns), is_new))
+        Ok(identity::write_files(&identity.hostname, Some(identity.machine_id), dns))
     }
 
     /// The time in a request that waited long is stale, and the host then sends a fresh one.
@@ -272,9 +270,10 @@ impl Machine {
         // Whoever held a freeze when the memory was saved is not there any more.
         self.disk.thaw();
         let _state = lock(&self.state);
-        let (results, is_copy) = self.take_identity(&identity)?;
-        results.into_iter().for_each(log);
+        // The sandbox that saved this memory has its files already.
+        let is_copy = *lock(&self.key_owner) != identity.sandbox;
         if is_copy {
+            self.take_identity(&identity)?.into_iter().for_each(log);
             // It has the source's key in memory, so it is held until there is a new one to read.
             services::signal_ssh_server(libc::SIGSTOP);
         }
@@ -358,6 +357,7 @@ impl Machine {
 /// An image whose default user is missing still starts, so that root can repair it.
 fn install(commands: &Commands, mut environment: Environment, with_exports: bool) -> Vec<Result> {
     let secret_files = std::mem::take(&mut environment.secret_files);
+    let with_exports = with_exports && *commands.environment() != environment;
     commands.set_environment(environment);
     let mut results = match commands.user(None) {
         Ok(user) => secrets::replace(&user, &secret_files),
