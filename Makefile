@@ -94,3 +94,16 @@ bench-api: build
 	scripts/install-prerequisites test
 	cargo build --release --workspace --example inside --example raw-channel
 	scripts/bench-api $(CASES)
+
+# A command through another host, a resume on another host, and the load on the database and the bucket.
+.PHONY: bench-fleet
+bench-fleet:
+	scripts/install-prerequisites test
+	cargo bench --workspace --bench fleet -- $(CASES)
+
+# Random lifecycle calls, kills and cuts on two hosts, from a new seed unless SEED gives one.
+.PHONY: soak
+STEPS := 200
+soak:
+	scripts/install-prerequisites test
+	cargo bench --workspace --bench fleet -- soak $(SEED) $(STEPS)

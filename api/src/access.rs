@@ -210,6 +210,10 @@ const TABLE: &[(&str, &[&str])] = &[
             "POST /daemon/stop",
             "PUT /daemon/spares",
             "PUT /daemon/edition",
+            "GET /hosts",
+            "POST /hosts/_/drain",
+            "POST /hosts/_/undrain",
+            "DELETE /hosts/_",
             "GET /store",
             "POST /store/check",
             "POST /store/gc",
@@ -299,7 +303,7 @@ pub(crate) fn check_uri(uri: &Uri) -> Result<()> {
 }
 
 /// The organization that a request names. It is taken out of the query, so that no route has to know of it.
-fn take_org(parts: &mut Parts) -> Option<String> {
+pub(crate) fn take_org(parts: &mut Parts) -> Option<String> {
     let header =
         parts.headers.get(ORG_HEADER).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
     let names_org = |pair: &&str| pair.starts_with("org=") || pair.starts_with("teamId=");

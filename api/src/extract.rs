@@ -12,7 +12,7 @@ use crate::error::{ApiError, Result};
 use crate::wire::CONFIRM_HEADER;
 
 /// Holds 5 MiB of file or of standard input, however JSON has to escape it.
-const MAX_BODY: usize = 32 << 20;
+pub(crate) const MAX_BODY: usize = 32 << 20;
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;
 
@@ -27,18 +27,20 @@ impl<T: DeserializeOwned, S: Sync, const MOST: usize> FromRequest<S> for Body<T,
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes: Bytes = axum::body::to_bytes(request.into_body(), MOST).await.map_err(|error| {
-            let message = format!(
-                "the body could not be read (it may have at most {}): {error}",
-                format_size(MOST as u64)
-            );
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
-        })?;
+        let bytes = whole(request.into_body(), MOST).await?;
         let parsed = axum::Json::from_bytes(if bytes.is_empty() { b"{}" } else { &bytes });
         parsed
             .map(|json| Self(json.0))
             .map_err(|refusal| ApiError::invalid("invalid_json", refusal.body_text()))
     }
+}
+
+pub(crate) async fn whole(body: axum::body::Body, most: usize) -> Result<Bytes> {
+    axum::body::to_bytes(body, most).await.map_err(|error| {
+        let most = format_size(most as u64);
+        let message = format!("the body could not be read (it may have at most {most}): {error}");
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    })
 }
 
 pub(crate) struct Query<T>(pub(crate) T);

@@ -7,6 +7,7 @@ mod access;
 mod dashboard;
 mod error;
 mod extract;
+mod fleet;
 pub mod hosting;
 mod observe;
 mod reply;

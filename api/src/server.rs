@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::error::{ApiError, REQUEST_ID};
+use crate::fleet::{self, Errand};
 use crate::{BASE_PATH, access, routes};
 
 /// For replies that are on their way when the daemon ends.
@@ -38,7 +39,7 @@ impl FromRef<App> for Arc<Control> {
 /// Serves the API until a caller has the daemon stop.
 pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
     let stopped = CancellationToken::new();
-    let app = App { control, stopped: stopped.clone() };
+    let app = App { control: control.clone(), stopped: stopped.clone() };
     let router = Router::new()
         .nest(BASE_PATH, routes::all().into())
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such route"))
@@ -52,20 +53,26 @@ pub async fn serve(control: Arc<Control>, listener: TcpListener) -> io::Result<(
         .layer(middleware::from_fn_with_state(app.clone(), admit))
         .with_state(app);
     let router = crate::dashboard::around(router);
+    let api = router.clone();
+    let links = control.clone().take_links(move |link| fleet::serve(control, api, link));
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let server = axum::serve(listener, router.into_make_service_with_connect_info::<std::net::SocketAddr>())
         .with_graceful_shutdown(stopped.clone().cancelled_owned());
     tokio::select! {
         outcome = server => outcome,
+        () = links => Ok(()),
         () = async { stopped.cancelled().await; tokio::time::sleep(LAST_REPLIES).await } => Ok(()),
     }
 }
 
-/// Names the request, checks its token, and runs it in a task of its own, so that a client that hangs up
-/// never leaves a change half made.
+/// Names the request, checks its token, and has the right host run it, in a task of its own, so that a client that
+/// hangs up never leaves a change half made.
 async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next) -> Response {
     let request = crate::upload::lingering(request);
-    let id = ids::hex::<12>("req_");
+    let id = request
+        .extensions()
+        .get::<Errand>()
+        .map_or_else(|| ids::hex::<12>("req_"), |errand| errand.about.clone());
     let span = tracing::info_span!("request", id, method = %request.method(), path = request.uri().path());
     let request_id = id.clone();
     let observed = crate::observe::Observed::begin(&control, &request);
@@ -73,7 +80,8 @@ async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next
         access::check_uri(request.uri())?;
         if request.uri().path().strip_prefix(BASE_PATH).is_some_and(|path| routes::TOKENLESS.contains(&path))
         {
-            return Ok(next.run(request).await);
+            return fleet::route(&control, None, &request_id, request, |request| next.clone().run(request))
+                .await;
         }
         let bearer = request
             .headers()
@@ -89,7 +97,8 @@ async fn admit(State(control): State<Arc<Control>>, request: Request, next: Next
             })?;
         let caller = control.authenticate(token.trim()).await?;
         let changes = !request.method().is_safe();
-        let response = access::guard(&control, caller, &request_id, request, next).await;
+        let here = |request| access::guard(&control, caller.clone(), &request_id, request, next.clone());
+        let response = fleet::route(&control, Some(&caller), &request_id, request, here).await?;
         if changes {
             control.record_soon();
         }

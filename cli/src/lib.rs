@@ -15,6 +15,7 @@ mod edition;
 mod environment;
 mod error;
 mod exec;
+mod hosts;
 mod image;
 mod lifecycle;
 mod local;
@@ -115,6 +116,8 @@ enum Verb {
     /// Look at or stop the daemon
     #[command(subcommand)]
     Daemon(daemon::Daemon),
+    /// List the hosts of a fleet, or drain one
+    Hosts(hosts::Hosts),
     /// Print shell lines that point Boat's clients at this daemon
     Connect(daemon::Connect),
     /// Open the dashboard in a browser, signed in
@@ -166,6 +169,7 @@ impl Verb {
             Self::Store(verb) => verb.run().await?,
             Self::Serve(verb) => verb.run().await?,
             Self::Daemon(verb) => verb.run().await?,
+            Self::Hosts(verb) => verb.run().await?,
             Self::Connect(verb) => verb.run().await?,
             Self::Dashboard(verb) => verb.run().await?,
             Self::Teams(verb) => verb.run().await?,

@@ -107,6 +107,7 @@ fn describe(sandbox: &Sandbox) -> String {
             "kernel",
             sandbox.kernel.clone().map(|kernel| kernel + if sandbox.kernel_outdated { " (old)" } else { "" }),
         ),
+        ("host", sandbox.host.clone()),
         ("forked from", sandbox.forked_from.clone()),
         ("size", Some(size(sandbox))),
         ("environment", environment.map(|(name, version)| format!("{name}, version {version}"))),

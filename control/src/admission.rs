@@ -74,6 +74,9 @@ impl Control {
         if self.closing.load(Ordering::SeqCst) {
             return refuse("the daemon is stopping".into());
         }
+        if self.is_draining() {
+            return refuse("the host is draining, until `slipway hosts undrain`".into());
+        }
         let (available, reserve) = (self.memory.available()?, self.memory_reserve());
         let needed = START_COST * (self.starts.0.borrow().0 + 1);
         if available < reserve.saturating_add(needed) {
@@ -129,15 +132,18 @@ impl Control {
         let running = |slot: &Slot| {
             slot.read(|held| {
                 let guest = held.guest.as_ref().filter(|_| held.record.state == State::Ready)?;
-                Some((private_bytes(guest.machine.pid()), held.record.id.clone(), guest.machine.clone()))
+                let Sandbox { id, epoch, .. } = &held.record;
+                Some((private_bytes(guest.machine.pid()), id.clone(), *epoch, guest.machine.clone()))
             })
         };
-        if let Some((bytes, id, machine)) = slots.iter().filter_map(running).max_by_key(|found| found.0) {
+        if let Some((bytes, id, epoch, machine)) =
+            slots.iter().filter_map(running).max_by_key(|found| found.0)
+        {
             // It must not go on growing while the stop is committed. The stop lets it run again, to flush.
             drop(machine.pause());
             tracing::warn!(sandbox = id, "stopping it, which frees {}: {PRESSURE}", format_size(bytes));
             let stop = |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), PRESSURE);
-            self.apply(&id, stop).await.inspect_err(|_| drop(machine.resume()))?;
+            self.apply_held(&id, epoch, stop).await.inspect_err(|_| drop(machine.resume()))?;
         }
         Ok(0)
     }

@@ -3,11 +3,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tracing::Instrument;
 
 use crate::database::{Transaction, now};
+use crate::fleet::{Holding, News};
 use crate::teams::Before;
 use crate::{Caller, Control, Error, Pairs, Result, Sandbox, State};
 
@@ -37,11 +39,55 @@ pub(crate) struct Change {
     stored_labels: Pairs,
     stored_state: Option<State>,
     before: Before,
+    /// What another host had of it.
+    elsewhere: Option<Holding>,
     _lock: OwnedMutexGuard<()>,
 }
 
 impl Control {
+    /// In a fleet, this host has caught up with the record by the time that it is given.
     pub(crate) async fn edit(self: &Arc<Self>, id: &str) -> Result<Change> {
+        loop {
+            let change = self.lock_for_change(id).await;
+            let mut change = match change {
+                _ if self.fleet.is_none() => return change,
+                Err(error @ Error::Refused { code: "not_found", .. }) => {
+                    self.slots.evict(id, None);
+                    return Err(error);
+                }
+                change => change?,
+            };
+            if change.stranded.is_none() || change.host.as_ref() != Some(&self.host) {
+                self.learn(&change);
+                return Ok(change);
+            }
+            change.carry_on();
+            change.before = change.before.returning();
+            change.commit().await?;
+        }
+    }
+
+    /// For whatever acts on behalf of a machine or an overlay. It fails once the sandbox has gone on without them.
+    pub(crate) async fn edit_held(self: &Arc<Self>, id: &str, epoch: u32) -> Result<Change> {
+        let change = self.edit(id).await?;
+        match change.epoch == epoch && change.host.as_ref() == Some(&self.host) {
+            true => Ok(change),
+            false => Err(Error::Fenced { id: id.into() }),
+        }
+    }
+
+    pub(crate) async fn apply_held(
+        self: &Arc<Self>,
+        id: &str,
+        epoch: u32,
+        event: impl FnOnce(&mut Sandbox),
+    ) -> Result<Sandbox> {
+        let mut change = self.edit_held(id, epoch).await?;
+        event(&mut change);
+        change.commit().await
+    }
+
+    async fn lock_for_change(self: &Arc<Self>, id: &str) -> Result<Change> {
         let lock = self.locks.lock(id).await;
         self.headroom.make_room();
         let mut transaction = self.database.begin().await?;
@@ -52,6 +98,7 @@ impl Control {
             stored_labels: sandbox.labels.clone(),
             stored_state: Some(sandbox.state),
             before: Before::of(&sandbox),
+            elsewhere: self.held_elsewhere(&sandbox),
             sandbox,
             _lock: lock,
         })
@@ -87,6 +134,7 @@ impl Control {
             stored_labels: Pairs::new(),
             stored_state: None,
             before: Before::NOTHING,
+            elsewhere: None,
             sandbox,
             _lock: lock,
         })
@@ -111,15 +159,21 @@ impl Change {
     }
 
     async fn write(mut self) -> Result<Sandbox> {
-        self.sandbox.updated_at = now();
+        // It tells one version of the record from the next, whichever host's clock gave it.
+        self.sandbox.updated_at = now().max(self.sandbox.updated_at + Duration::from_millis(1));
         self.sandbox.follow_data_policy(&mut self.transaction, self.before).await?;
         self.sandbox.due_at = self.control.retention().due(&self.sandbox);
+        let taken = self
+            .control
+            .tell_holder(&mut self.transaction, self.elsewhere.as_ref(), &mut self.sandbox)
+            .await?;
         let sandbox = &self.sandbox;
         let aftermath = self.control.account_for(&mut self.transaction, self.before, sandbox).await?;
         let update = sqlx::query(
             "UPDATE sandboxes SET name = $2, state = $3, host = $4, epoch = $5, root = $6, \
              memory_root = $7, stopped_at = $8, due_at = $9, expired_at = $10, record = $11, \
-             environment = $12, environment_version = $13 WHERE id = $1",
+             environment = $12, environment_version = $13, base_root = $14, stranded = $15, returns_by = $16 \
+             WHERE id = $1",
         );
         update
             .bind(&sandbox.id)
@@ -135,6 +189,9 @@ impl Change {
             .bind(serde_json::to_string(sandbox)?)
             .bind(sandbox.environment.as_ref().map(|pin| pin.id.as_str()))
             .bind(sandbox.environment.as_ref().map(|pin| i64::from(pin.version)))
+            .bind(sandbox.base.map(|root| root.to_string()))
+            .bind(i64::from(sandbox.stranded.is_some()))
+            .bind(sandbox.comeback.as_ref().map(|comeback| comeback.by.as_str()))
             .execute(&mut *self.transaction)
             .await?;
         if sandbox.labels != self.stored_labels {
@@ -151,7 +208,14 @@ impl Change {
                     .await?;
             }
         }
-        self.transaction.commit().await?;
+        // A commit may have been made though its answer was lost.
+        self.transaction
+            .commit()
+            .await
+            .inspect_err(|_| self.control.hear(News::Sandbox(sandbox.id.clone())))?;
+        if taken {
+            tokio::spawn(self.control.clone().lose_commands(sandbox.id.clone(), now()));
+        }
         self.control.follow(sandbox);
         if self.stored_state != Some(sandbox.state) {
             tracing::info!(sandbox = sandbox.id, state = sandbox.state.label(), "changed state");

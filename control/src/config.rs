@@ -52,6 +52,8 @@ pub struct Settings {
     pub mirror: Option<String>,
     /// What guests may reach.
     pub network: slipway_net::Settings,
+    /// This host among others.
+    pub fleet: crate::fleet::FleetSettings,
     /// Public URLs.
     pub hosting: crate::Hosting,
     /// How often a changed disk is saved.
@@ -94,6 +96,7 @@ impl Default for Settings {
             ca_file: None,
             mirror: None,
             network: Default::default(),
+            fleet: Default::default(),
             hosting: Default::default(),
             save_every: Duration::from_secs(60),
             keep: Default::default(),

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use slipway_blockstore::Store;
 
 use slipway_vmm::Launcher;
 
 use crate::catalog::SqlCatalog;
 
+use crate::fleet::Joining;
 use crate::machines::UNCLAIMED;
 use crate::recovery::Recorder;
 use crate::spares::Spares;
@@ -44,9 +45,15 @@ impl Control {
         let headroom = crate::headroom::Headroom::open(&home.path().join("headroom"))?;
         let store = config.store()?;
         let database = database::open(&config).await?;
+        let joining = Joining::begin(&config, &home.host_id()?, &database).await?;
         let store = Store::open(store, Arc::new(SqlCatalog::new(database.clone()))).await?;
         let images = config.editions().current()?;
+        let fleet = match joining {
+            Some(joining) => Some(joining.finish(&config, &database).await?),
+            None => None,
+        };
         let control = Arc::new(Self {
+            fleet,
             host: home.host_id()?,
             recorder: Recorder::new(store.clone(), database.clone(), home.host_id()?),
             store,
@@ -78,6 +85,7 @@ impl Control {
             _lock: lock,
         });
         control.begin_recording().await?;
+        control.begin_lease().await?;
         control.admit_operator().await?;
         control.prune_origins().await?;
         control.recover_named().await?;
@@ -85,6 +93,7 @@ impl Control {
         control.note_outage();
         control.recover().await?;
         control.begin_teams();
+        control.begin_fleet();
         control.take_up_commands().await?;
         tokio::spawn(control.clone().keep_writing_commands());
         control.recover_disks().await?;
@@ -101,21 +110,21 @@ impl Control {
             .bind(&self.host)
             .fetch_all(&self.database)
             .await?;
-        let sandboxes =
+        let mut sandboxes =
             records.iter().map(|record| serde_json::from_str(record)).collect::<Result<Vec<Sandbox>, _>>()?;
+        // Their rows follow, once they have their runners.
+        sandboxes.iter_mut().for_each(Sandbox::carry_on);
         let wanted: HashSet<String> = sandboxes.iter().map(Sandbox::incarnation).collect();
-        for name in home::names(&self.config.home.machines())?.iter().filter(|name| !wanted.contains(*name)) {
-            if let Some(stray) = self.reconnect_machine(name).await? {
-                stray.end().await?;
-            }
-        }
+        let machines = home::names(&self.config.home.machines())?;
+        let unwanted = machines.iter().filter(|name| !wanted.contains(*name));
+        try_join_all(unwanted.map(|name| self.end_unwanted(name))).await?;
         for name in
             home::names(&self.config.home.consoles())?.iter().filter(|name| name.starts_with(UNCLAIMED))
         {
             home::remove_if_present(&self.console_of(name))?;
         }
         for volume in self.store.volumes().iter().filter(|volume| !wanted.contains(*volume)) {
-            if self.is_outworn(volume).await? {
+            if self.is_outworn(volume).await? && !self.is_stray(volume).await? {
                 self.store.discard(volume).await?;
             }
         }
@@ -128,7 +137,23 @@ impl Control {
             slot.until(|held| (held.record.state != State::Ready || held.guest.is_some()).then_some(()))
                 .await;
         }
+        for sandbox in sandboxes.iter().filter(|sandbox| sandbox.state == State::Ready) {
+            let has_guest = self.slot(&sandbox.id).is_some_and(|slot| slot.read(|held| held.guest.is_some()));
+            if let Some(comeback) = sandbox.comeback_at_boot(&self.host).filter(|_| !has_guest) {
+                let owe =
+                    |now: &mut Sandbox| now.comeback = Some(comeback).filter(|_| now.state == State::Error);
+                self.apply(&sandbox.id, owe).await?;
+            }
+        }
         Ok(())
+    }
+
+    async fn end_unwanted(&self, name: &str) -> Result<()> {
+        match self.reconnect_machine(name).await? {
+            Some(machine) if self.is_stray(name).await? => self.end_stray(machine).await,
+            Some(machine) => machine.end().await,
+            None => Ok(()),
+        }
     }
 
     /// Whether an overlay is known to hold nothing of worth. One that the database knows nothing of is kept:
@@ -161,8 +186,8 @@ impl Control {
         })
     }
 
-    /// Saves and stops every sandbox, and refuses starts from then on. If a disk cannot be saved, its
-    /// sandbox runs on and so should the daemon.
+    /// Saves and stops every sandbox, and refuses starts from then on. The next daemon starts the always-on ones
+    /// again. If a disk cannot be saved, its sandbox runs on and so should the daemon.
     pub async fn stop_all(self: &Arc<Self>) -> Result<()> {
         self.closing.store(true, Ordering::SeqCst);
         self.spares.clear().await;
@@ -179,13 +204,21 @@ impl Control {
                 let stop = |sandbox: &mut Sandbox| {
                     let pauses = sandbox.stop().is_some_and(|stop| stop.memory);
                     if !pauses && sandbox.state != State::Archived {
+                        let comeback = sandbox.comeback_at_boot(&self.host);
                         sandbox.request_stop(StopRequest::default(), "the daemon stopped");
+                        sandbox.comeback = comeback;
                     }
                 };
-                self.wait(self.apply(&record.id, stop).await?, Goal::Stopped, None, drop).await.map(drop)
+                self.wait(self.apply_held(&record.id, record.epoch, stop).await?, Goal::Stopped, None, drop)
+                    .await
+                    .map(drop)
             });
-            let settled =
-                |error: &Error| matches!(error, Error::Refused { code: "not_found" | "stop_superseded", .. });
+            let settled = |error: &Error| {
+                matches!(
+                    error,
+                    Error::Refused { code: "not_found" | "stop_superseded", .. } | Error::Fenced { .. }
+                )
+            };
             let outcomes = join_all(stops).await;
             let problems: Vec<String> = outcomes
                 .iter()
@@ -212,6 +245,7 @@ impl Control {
         self.flush_journal().await;
         self.finish_recording().await;
         self.store.close().await;
+        self.end_lease().await;
         self.database.close().await;
     }
 }

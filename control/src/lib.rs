@@ -18,6 +18,7 @@ pub mod dotenv;
 mod edition;
 mod environments;
 mod error;
+mod fleet;
 mod guest;
 mod headroom;
 mod health;
@@ -78,6 +79,7 @@ pub use database::DatabaseUrl;
 pub use disks::{Disk, Import, Serving, Session};
 pub use environments::{Contents, Environment, Login, Pin, Upgrade, Version, guest_path};
 pub use error::{Error, Refusal, Result, describe};
+pub use fleet::{Drained, HostInfo, HostState, Left, Link, STRANDED, Whereabouts};
 pub use guest::Guest;
 pub use health::Check;
 pub use home::Home;
@@ -119,6 +121,7 @@ pub struct Control {
     config: Config,
     /// This host's id.
     host: String,
+    fleet: Option<fleet::Fleet>,
     database: sqlx::AnyPool,
     store: slipway_blockstore::Store,
     edition: edition::Current,

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use crate::change::{Change, lock_record};
 use crate::database::{now, timestamp};
+use crate::fleet::Task;
 use crate::request::{check_labels, check_name};
 use crate::save::Reason;
 use crate::{Caller, Control, Error, Launch, NewSandbox, Result, Sandbox, State, StopRequest, Update, ids};
@@ -90,6 +91,8 @@ impl Control {
         };
         if let Some(slot) = self.slot(&source.id).filter(|_| at.is_none()) {
             self.save(&slot, Reason::Fork).await?;
+        } else if at.is_none() {
+            self.ask_holder(&source, Task::Save).await?;
         }
         let mut change = self.add(caller, sandbox).await?;
         let source = lock_record(&mut change.transaction, &source.id).await?;
@@ -116,6 +119,14 @@ impl Control {
 
     pub async fn stop(self: &Arc<Self>, caller: &Caller, id: &str, request: StopRequest) -> Result<Sandbox> {
         let mut change = self.edit_for(caller, id).await?;
+        if change.stranded.is_some() && !request.force {
+            let message = format!(
+                "the host of {} is lost, and has its last writes. Wait for that, or force the stop to go on from \
+                 the last save",
+                change.id
+            );
+            return Err(Error::conflict("host_lost", message));
+        }
         change.request_stop(request, "requested");
         change.commit().await
     }

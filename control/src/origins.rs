@@ -78,7 +78,7 @@ impl Control {
         loop {
             // In a task of its own: others may be waiting for it when this sandbox is deleted.
             let origin = tokio::spawn(self.clone().origin(sandbox.clone(), progress.clone())).await??;
-            let mut change = self.edit(&sandbox.id).await?;
+            let mut change = self.edit_held(&sandbox.id, sandbox.epoch).await?;
             origin.give(&mut change).await?;
             if let Some(root) = change.root {
                 return Ok((root, change.commit().await?));
@@ -141,12 +141,13 @@ impl Control {
         Ok(Origin { name: image.id, root: image.root, defaults: image.defaults, template: None })
     }
 
-    /// Erases the disks and the templates that were prepared from one of an account's own images.
+    /// Erases the disks and the templates that this host prepared from one of an account's own images.
     pub(crate) async fn forget_origins_of(&self, image: &str) -> Result<()> {
         self.origins.0.lock().retain(|wanted, _| !wanted.starts_with(image));
         let templates: Vec<Option<String>> =
-            sqlx::query_scalar("DELETE FROM origins WHERE name LIKE $1 RETURNING template")
+            sqlx::query_scalar("DELETE FROM origins WHERE name LIKE $1 AND host = $2 RETURNING template")
                 .bind(format!("{image} %"))
+                .bind(&self.host)
                 .fetch_all(&self.database)
                 .await?;
         templates.iter().flatten().for_each(|template| self.templates.remove_named(template));

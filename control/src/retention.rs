@@ -91,7 +91,7 @@ pub(crate) enum Tier {
 impl Tier {
     const ALL: [Self; 3] = [Self::All, Self::Hourly, Self::Daily];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::All => "all",
             Self::Hourly => "hourly",
@@ -188,8 +188,11 @@ impl Control {
     pub(crate) async fn keep_retention(self: Arc<Self>) {
         let mut outcome = self.redate().await;
         loop {
-            if let Err(error) =
-                outcome.and(self.thin().await).and(self.expire_due().await).and(self.forget_commands().await)
+            if !self.leave_to_steward(crate::fleet::News::Retention)
+                && let Err(error) = outcome
+                    .and(self.thin().await)
+                    .and(self.expire_due().await)
+                    .and(self.forget_commands().await)
             {
                 tracing::error!("dropping what is past its time: {}", describe(&error));
                 self.alarm.no_later_than(Some(now() + RETRY));

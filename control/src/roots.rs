@@ -15,6 +15,11 @@ const ROOTS: &str = "
     UNION ALL SELECT 'memory', snapshot, name, memory_root FROM named_snapshots WHERE memory_root IS NOT NULL
     UNION ALL SELECT 'image', id, name, root FROM images
     UNION ALL SELECT 'origin', name, name, root FROM origins
+    UNION ALL SELECT 'overlay', id, name, base_root FROM sandboxes WHERE base_root IS NOT NULL AND host IS NOT NULL
+    UNION ALL SELECT 'overlay', id, name, base_root FROM disks WHERE base_root IS NOT NULL AND host IS NOT NULL
+    UNION ALL SELECT 'overlay', subject, host, root FROM strays WHERE root IS NOT NULL AND (
+        EXISTS (SELECT 1 FROM sandboxes WHERE id = subject AND expired_at IS NULL)
+        OR EXISTS (SELECT 1 FROM disks WHERE id = subject))
 ";
 
 /// A row that holds a root.

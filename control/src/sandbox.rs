@@ -11,6 +11,7 @@ use slipway_blockstore::{Domain, Root};
 use slipway_images::Defaults;
 
 use crate::database::now;
+use crate::fleet::{Comeback, Stranded};
 use crate::request::{DEFAULT_TTL_SECONDS, Launch, Pairs, StopRequest, Ttl, check_env};
 use crate::saved_memory::SavedMemory;
 use crate::{Error, HostedPort, NetworkRules, Pin, Result, Sealed, Setup, Size, ids};
@@ -124,6 +125,12 @@ pub struct Sandbox {
     pub error: Option<String>,
     /// The host that has its machine or any of its unsaved writes.
     pub host: Option<String>,
+    /// The host that it last ran on, in a fleet.
+    pub(crate) last_host: Option<String>,
+    /// Set while its host is lost.
+    pub(crate) stranded: Option<Stranded>,
+    /// Set if it was stopped only because its host was.
+    pub(crate) comeback: Option<Comeback>,
     /// Rises whenever what a host holds of the disk is given up. A save from an older epoch never commits.
     pub epoch: u32,
     pub size: Size,
@@ -162,6 +169,8 @@ pub struct Sandbox {
     pub forked_from: Option<String>,
     /// The disk as it was last saved, or else as it was given.
     pub root: Option<Root>,
+    /// What its host's overlay may still lie over, if that is not `root`.
+    pub(crate) base: Option<Root>,
     pub(crate) memory: Option<SavedMemory>,
     /// The newest snapshot, and how many there have been.
     pub snapshot: Option<String>,
@@ -201,6 +210,9 @@ impl Sandbox {
             state: State::Provisioning,
             error: None,
             host: Some(host.into()),
+            last_host: None,
+            stranded: None,
+            comeback: None,
             epoch: 1,
             size,
             image: image.into(),
@@ -220,6 +232,7 @@ impl Sandbox {
             reset_at: None,
             forked_from: None,
             root: None,
+            base: None,
             memory: None,
             snapshot: None,
             generation: 0,
@@ -367,6 +380,9 @@ impl Sandbox {
     }
 
     pub(crate) fn request_stop(&mut self, request: StopRequest, reason: &str) {
+        let lacking = "its host was lost, so the disk is as it was last saved";
+        let lacking = self.leave_lost_host().then(|| lacking.into());
+        self.comeback = None;
         if self.state.is_active() || self.state == State::Error {
             self.state = State::Archiving;
             self.stop_at = None;
@@ -391,9 +407,9 @@ impl Sandbox {
         } else {
             self.memory = None;
         }
-        // No host holds anything that the last save lacks.
+        // No host can add anything to the last save.
         if self.host.is_none() {
-            self.end_stop(None);
+            self.end_stop(lacking);
         }
     }
 
@@ -446,6 +462,8 @@ impl Sandbox {
     pub(crate) fn resume(&mut self, host: &str, launch: &Launch) -> Result<()> {
         self.ensure_not_expired()?;
         let size = launch.size.for_disk_of(self.size)?;
+        self.leave_lost_host();
+        self.comeback = None;
         let held = self.is_held();
         if held && size != self.size {
             let message =
@@ -460,8 +478,8 @@ impl Sandbox {
         }
         if !held {
             self.epoch += 1;
+            self.host = Some(host.into());
         }
-        self.host.get_or_insert_with(|| host.into());
         self.state = State::Provisioning;
         self.error = None;
         self.stopped_at = None;
@@ -471,6 +489,7 @@ impl Sandbox {
 
     /// Some host has to erase it: the one that holds it, or else `host`.
     pub(crate) fn delete(&mut self, host: &str) {
+        self.leave_lost_host();
         self.state = State::Deleted;
         self.host.get_or_insert_with(|| host.into());
     }

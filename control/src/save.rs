@@ -118,9 +118,10 @@ impl Control {
             // A stop or a salvage that ended meanwhile has saved all of it.
             Err(_)
                 if slot.read(|held| {
-                    held.record.state == State::Archived
+                    let ended = held.record.state == State::Archived
                         || held.record.epoch != epoch
-                        || held.volume.is_none()
+                        || held.volume.is_none();
+                    ended && !held.evicted
                 }) =>
             {
                 Ok(())
@@ -158,9 +159,8 @@ impl Control {
         also: impl FnOnce(&mut Sandbox),
     ) -> Result<()> {
         let saved = frozen.store(reason.options()).await?;
-        let mut change = self.edit(id).await?;
-        let ended = matches!(change.state, State::Archived | State::Deleted);
-        if ended || change.epoch != epoch || change.host.as_ref() != Some(&self.host) {
+        let mut change = self.edit_held(id, epoch).await?;
+        if matches!(change.state, State::Archived | State::Deleted) {
             return Err(Error::Fenced { id: id.into() });
         }
         if change.ephemeral {
@@ -211,10 +211,10 @@ impl Control {
         let why = describe(error);
         self.metrics.failed_saves.inc();
         tracing::error!(sandbox = id, "the disk was not saved: {why}");
-        if self.slot(id).is_some_and(|slot| slot.read(|held| held.record.save_error.as_ref() == Some(&why))) {
-            return;
-        }
-        if let Err(error) = self.apply(id, |sandbox| sandbox.save_error = Some(why)).await {
+        let known = self.slot(id).map(|slot| slot.record());
+        let Some(record) = known.filter(|record| record.save_error.as_ref() != Some(&why)) else { return };
+        if let Err(error) = self.apply_held(id, record.epoch, |sandbox| sandbox.save_error = Some(why)).await
+        {
             tracing::error!(sandbox = id, "nor could that be recorded: {}", describe(&error));
         }
     }

@@ -223,7 +223,9 @@ impl Control {
                     }
                     outcome => outcome?,
                 };
-                self.apply(&record.id, |sandbox| sandbox.setup = Some(ended)).await.map(drop)
+                self.apply_held(&record.id, record.epoch, |sandbox| sandbox.setup = Some(ended))
+                    .await
+                    .map(drop)
             };
             match attempt.await {
                 Ok(()) => is_due = false,
@@ -247,7 +249,7 @@ impl Control {
         let running = |sandbox: &mut Sandbox| {
             sandbox.setup.iter_mut().for_each(|setup| setup.status = SetupStatus::Running)
         };
-        self.apply(&record.id, running).await?;
+        self.apply_held(&record.id, record.epoch, running).await?;
         let stdin = Stdin::Bytes(program.into_bytes());
         let command =
             Command { id: Some(record.setup_command()), stdin, ..Command::shell(r#"eval "$(cat)""#) };

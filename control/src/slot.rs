@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::guest::Guest;
 use crate::memory_image::Base;
 use crate::runner::Runner;
-use crate::{Control, Result, Sandbox};
+use crate::{Control, Result, Sandbox, State};
 
 #[derive(Clone)]
 pub(crate) struct Held {
@@ -31,6 +31,8 @@ pub(crate) struct Held {
     pub(crate) building: Option<Step>,
     /// The host has let go, and nothing here changes again.
     pub(crate) closed: bool,
+    /// It was closed by another host's commit, so its overlay may have writes that nothing else has.
+    pub(crate) evicted: bool,
 }
 
 #[derive(Clone)]
@@ -89,6 +91,19 @@ impl Slots {
         }
     }
 
+    /// Closes the slot of a sandbox that has gone on without this host. `record` is its row, if it has one.
+    pub(crate) fn evict(&self, id: &str, record: Option<&Sandbox>) {
+        let Some(slot) = self.0.lock().remove(id) else { return };
+        slot.set(|held| {
+            held.record = record.cloned().unwrap_or(Sandbox { state: State::Deleted, ..held.record.clone() });
+            // Nobody who waits here will hear of it again.
+            if !matches!(held.record.state, State::Archived | State::Deleted) {
+                (held.record.state, held.record.error) = (State::Error, Some("it has left this host".into()));
+            }
+            (held.guest, held.closed, held.evicted) = (None, true, true);
+        });
+    }
+
     fn open(&self, record: &Sandbox) -> Slot {
         let held = Held {
             record: record.clone(),
@@ -98,6 +113,7 @@ impl Slots {
             gateway: None,
             building: None,
             closed: false,
+            evicted: false,
         };
         let slot = Slot(watch::Sender::new(held), Arc::default());
         self.0.lock().insert(record.id.clone(), slot.clone());
@@ -129,6 +145,19 @@ impl Control {
         if !here {
             self.slots.close(&record.id);
         }
+    }
+
+    /// Passes on a record that another host may have changed. The caller holds its lock.
+    pub(crate) fn learn(self: &Arc<Self>, record: &Sandbox) {
+        let known =
+            self.slot(&record.id).map(|slot| slot.read(|held| (held.record.epoch, held.record.updated_at)));
+        if known == Some((record.epoch, record.updated_at)) {
+            return;
+        }
+        if record.host.as_ref() != Some(&self.host) || known.is_some_and(|(epoch, _)| epoch != record.epoch) {
+            self.slots.evict(&record.id, Some(record));
+        }
+        self.follow(record);
     }
 
     /// Takes up a sandbox that an earlier daemon left on this host.

@@ -84,9 +84,19 @@ impl Control {
         snapshot: &Snapshot,
     ) -> Result<()> {
         self.supersede(transaction, snapshot).await?;
+        self.insert_snapshot(transaction, snapshot, None).await
+    }
+
+    /// One that has a `tier` from the start is never the newest.
+    pub(crate) async fn insert_snapshot(
+        &self,
+        transaction: &mut Transaction,
+        snapshot: &Snapshot,
+        tier: Option<Tier>,
+    ) -> Result<()> {
         sqlx::query(
-            "INSERT INTO snapshots (id, owner, sandbox, generation, root, reason, stored_bytes, created_at) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+            "INSERT INTO snapshots (id, owner, sandbox, generation, root, reason, stored_bytes, created_at, \
+             tier, superseded_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
         )
         .bind(&snapshot.id)
         .bind(&snapshot.owner)
@@ -96,6 +106,8 @@ impl Control {
         .bind(&snapshot.reason)
         .bind(snapshot.stored_bytes as i64)
         .bind(snapshot.created_at.as_millisecond())
+        .bind(tier.map(Tier::name))
+        .bind(tier.map(|_| snapshot.created_at.as_millisecond()))
         .execute(&mut **transaction)
         .await?;
         Ok(())
@@ -238,9 +250,15 @@ impl Control {
     async fn fall_back(&self, change: &mut Change) -> Result<()> {
         let newest = sqlx::query(
             "UPDATE snapshots SET tier = NULL, superseded_at = NULL \
-             WHERE sandbox = $1 AND generation = (SELECT MAX(generation) FROM snapshots WHERE sandbox = $1) RETURNING *",
+             WHERE sandbox = $1 AND generation = (SELECT MAX(generation) FROM snapshots \
+             WHERE sandbox = $1 AND reason <> $2) RETURNING *",
         );
-        let Some(row) = newest.bind(change.id.clone()).fetch_optional(&mut *change.transaction).await? else {
+        let Some(row) = newest
+            .bind(change.id.clone())
+            .bind(crate::STRANDED)
+            .fetch_optional(&mut *change.transaction)
+            .await?
+        else {
             change.lose_disk();
             return Ok(());
         };

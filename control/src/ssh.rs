@@ -105,7 +105,10 @@ impl Control {
             }
         };
         let host = match address.ip() {
-            ip if ip.is_unspecified() => hosting.host_name(&sandbox.id, PORT),
+            // The domain of a fleet may lead to any of its hosts.
+            ip if ip.is_unspecified() => {
+                self.fleet_address().map_or_else(|| hosting.host_name(&sandbox.id, PORT), |ip| ip.to_string())
+            }
             ip => ip.to_string(),
         };
         Ok((host, address.port()))

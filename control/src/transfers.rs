@@ -17,6 +17,10 @@ pub struct Transfer {
     pub expires_at: Timestamp,
 }
 
+fn refuse(why: &str) -> Error {
+    Error::refused(Refusal::Forbidden, "forbidden", format!("this URL {why}"))
+}
+
 impl Control {
     async fn signature(&self, terms: &str) -> Result<blake3::Hash> {
         let key = blake3::derive_key("slipway transfer grant 1", self.store.export_key().await?.as_bytes());
@@ -29,15 +33,18 @@ impl Control {
         Ok(format!("{terms}.{}", self.signature(&terms).await?))
     }
 
-    /// The guest and the path that a grant opens, in this direction.
-    pub async fn redeem(&self, grant: &str, upload: bool) -> Result<(Guest, String)> {
-        let refuse = |why: &str| Error::refused(Refusal::Forbidden, "forbidden", format!("this URL {why}"));
+    /// The terms of a grant that was signed here.
+    pub async fn granted(&self, grant: &str) -> Result<Transfer> {
         let (terms, signature) = grant.split_once('.').unwrap_or_default();
         // Hashes compare in constant time.
         let signed = blake3::Hash::from_hex(signature).ok() == Some(self.signature(terms).await?);
         let terms = BASE64_URL_SAFE_NO_PAD.decode(terms).ok().filter(|_| signed);
-        let transfer: Transfer =
-            serde_json::from_slice(&terms.ok_or_else(|| refuse("was not signed here"))?)?;
+        Ok(serde_json::from_slice(&terms.ok_or_else(|| refuse("was not signed here"))?)?)
+    }
+
+    /// The guest and the path that a grant opens, in this direction.
+    pub async fn redeem(&self, grant: &str, upload: bool) -> Result<(Guest, String)> {
+        let transfer = self.granted(grant).await?;
         if transfer.expires_at <= now() {
             return Err(refuse("has expired"));
         } else if transfer.upload != upload {

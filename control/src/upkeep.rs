@@ -11,6 +11,7 @@ use slipway_blockstore::{Collected, Root, Stats};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::Instant;
 
+use crate::fleet::News;
 use crate::{Caller, Control, Error, Holder, Result, describe};
 
 /// Collection rests this many times as long as it last took, however large the store.
@@ -68,6 +69,9 @@ impl Control {
             let _waited =
                 tokio::time::timeout(self.config.settings.collect_after, self.upkeep.hurry.notified()).await;
             let Some(garbage) = self.upkeep.due.send_replace(None) else { continue };
+            if self.leave_to_steward(News::Garbage { erased: garbage == Garbage::Erased }) {
+                continue;
+            }
             let began = Instant::now();
             if let Err(error) = self.collect(garbage).await {
                 self.metrics.failed_collections.inc();
@@ -88,11 +92,15 @@ impl Control {
         };
         let outcome = self.store.collect(garbage == Garbage::Erased, roots).await;
         let outcome = outcome.map_err(|error| refusal.unwrap_or(Error::from(error)));
+        if garbage == Garbage::Erased {
+            self.tell_all(News::Erased);
+        }
         match &outcome {
             Ok(collected) if *collected == Collected::default() => return outcome,
             Ok(collected) => tracing::info!(?collected),
             Err(_) => {}
         }
+        self.tell_all(News::Collected(Some(self.host.clone())));
         if !outcome.as_ref().is_ok_and(|collected| collected.skipped_packs == 0) {
             self.upkeep.expect(garbage);
         }
@@ -108,7 +116,11 @@ impl Control {
     /// The logical size counts each disk in full, and no history.
     pub async fn store_stats(&self, caller: &Caller) -> Result<Stats> {
         caller.require_operator()?;
-        let present = self.holders().await?.into_iter().filter(|holder| holder.kind != "snapshot");
+        let present = self
+            .holders()
+            .await?
+            .into_iter()
+            .filter(|holder| !["snapshot", "overlay"].contains(&holder.kind.as_str()));
         Ok(self.store.stats(&present.map(|holder| holder.root).collect::<Vec<_>>()).await?)
     }
 

@@ -39,6 +39,9 @@ fn not_running(sandbox: &Sandbox) -> Error {
                 format!("{id} is not running: {why}. Resume it to try again"),
             )
         }
+        state if state.is_active() => {
+            Error::conflict("boat_starting", format!("{id} has just started on another host: try again"))
+        }
         state => {
             Error::conflict("machine_not_running", format!("{id} is {}: resume it first", state.label()))
         }

@@ -82,6 +82,8 @@ fn a_changed_disk_is_saved_on_time_and_stopping_the_daemon_saves_the_rest() {
     eventually("the next save", || saved() != first);
 
     sandbox.sh("echo two >> f");
+    let always_on = host.create("minimal", &["--no-auto-stop"]);
+    always_on.sh("echo unsynced > f");
     host.ok(&["daemon", "stop"]);
     assert_contains!(host.fails(1, &["daemon", "status"]), "no daemon");
     assert!(host.holders("*").is_empty());
@@ -91,6 +93,8 @@ fn a_changed_disk_is_saved_on_time_and_stopping_the_daemon_saves_the_rest() {
     assert_eq!(notices, usize::from(host.json(&["daemon", "status"])["hypervisor"] == "emulated"));
     assert_eq!(sandbox.sh("cat f"), "one\ntwo");
     assert_ne!(sandbox.info()["lastStart"]["machine"], "boot");
+    eventually("the always-on one is back", || always_on.is_up());
+    assert_eq!(always_on.sh("cat f"), "unsynced");
 }
 
 #[test]

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use axum::serve::Listener;
 pub use certificate::{acceptor, api_acceptor};
+pub(crate) use proxy::Visit;
 pub use proxy::serve;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;

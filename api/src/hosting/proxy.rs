@@ -16,6 +16,8 @@ use slipway_control::{Control, Error, HostedPort, TOKEN_PARAMETER};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Mutex;
 
+use crate::fleet::{Errand, Relayed, to_holder};
+
 const COOKIE: &str = "_port_auth";
 /// Partitioned, so that a page can be framed by the site that was given its token, and by no other.
 const COOKIE_ATTRIBUTES: &str = "Path=/; Secure; HttpOnly; SameSite=None; Partitioned";
@@ -30,11 +32,11 @@ const STOPPED: Refusal = (StatusCode::SERVICE_UNAVAILABLE, "This sandbox is not 
 const SILENT: Refusal = (StatusCode::BAD_GATEWAY, "Nothing in the sandbox answers HTTP on this port.\n");
 const BROKEN: Refusal = (StatusCode::INTERNAL_SERVER_ERROR, "This address could not be looked up.\n");
 
-struct Visit {
+pub(crate) struct Visit {
     control: Arc<Control>,
     from: Option<IpAddr>,
     /// The connection to the guest that the last request used, with the host that it serves.
-    upstream: Mutex<Option<(String, SendRequest<Incoming>)>>,
+    upstream: Mutex<Option<(String, SendRequest<Body>)>>,
 }
 
 /// Serves one visitor's connection, whose TLS has been taken off.
@@ -43,10 +45,10 @@ pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     from: Option<IpAddr>,
 ) {
-    let visit = Arc::new(Visit { control, from, upstream: Mutex::default() });
-    let service = hyper::service::service_fn(move |request| {
+    let visit = Arc::new(Visit::new(control, from));
+    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
         let visit = visit.clone();
-        async move { Ok::<_, Infallible>(visit.answer(request).await.into_response()) }
+        async move { Ok::<_, Infallible>(visit.answer(request.map(Body::new)).await.into_response()) }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
     let _ =
@@ -87,12 +89,39 @@ fn take_cookie_tokens(headers: &mut HeaderMap) -> Vec<String> {
     tokens
 }
 
+/// Says where a request came from, in place of whatever the visitor claims.
+fn describe(headers: &mut HeaderMap, from: Option<IpAddr>) {
+    let is_api_token =
+        |value: &HeaderValue| value.as_bytes().split(|&c| c == b' ').any(|word| word.starts_with(b"boat_"));
+    if headers.get_all(header::AUTHORIZATION).iter().any(is_api_token) {
+        headers.remove(header::AUTHORIZATION);
+    }
+    headers.remove(header::FORWARDED);
+    headers.remove("x-forwarded-for");
+    if let Some(Ok(from)) = from.map(|from| from.to_string().try_into()) {
+        headers.insert("x-forwarded-for", from);
+    }
+    headers.insert("x-forwarded-host", headers[header::HOST].clone());
+    headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
+}
+
 impl Visit {
-    async fn answer(&self, mut request: Request<Incoming>) -> Result<Response, Refusal> {
+    pub(crate) fn new(control: Arc<Control>, from: Option<IpAddr>) -> Self {
+        Self { control, from, upstream: Mutex::default() }
+    }
+
+    pub(crate) async fn answer(&self, request: Request<Body>) -> Result<Response, Refusal> {
         let hosting = self.control.hosting();
         let host = text(request.headers(), header::HOST).ok_or(UNKNOWN)?.to_owned();
         let (subdomain, port) = hosting.parse_host(&host).ok_or(UNKNOWN)?;
         let sandbox = self.control.sandbox_at(&subdomain).await.map_err(|_| BROKEN)?.ok_or(UNKNOWN)?;
+        let errand = Errand::of(&request, true, &self.from.map(|from| from.to_string()).unwrap_or_default());
+        let from = errand.about.parse().ok();
+        let mut request = match to_holder(&self.control, &sandbox, errand, request).await {
+            Ok(Relayed::Here(request)) => request,
+            Ok(Relayed::Answered(response)) => return Ok(response),
+            Ok(Relayed::Unsent(..)) | Err(_) => return Err(STOPPED),
+        };
         let hosted = self.control.hosted_port(&sandbox, port).await.map_err(|_| BROKEN)?.ok_or(UNKNOWN)?;
         // On a public port a parameter of this name is the guest's own.
         let given = if hosted.request.public { Vec::new() } else { take_query_tokens(request.uri_mut()) };
@@ -122,6 +151,7 @@ impl Visit {
             let location = format!("https://{host}{}", request.uri());
             (StatusCode::FOUND, [(header::LOCATION, location)]).into_response()
         } else {
+            describe(request.headers_mut(), from);
             self.forward(&sandbox, &hosted, request).await?
         };
         if let Some(Ok(cookie)) =
@@ -136,10 +166,9 @@ impl Visit {
         &self,
         sandbox: &str,
         hosted: &HostedPort,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
     ) -> Result<Response, Refusal> {
         let (visitor, version) = (hyper::upgrade::on(&mut request), request.version());
-        self.describe(request.headers_mut());
         let mut response = self.send(sandbox, hosted, request).await?;
         *response.version_mut() = version;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -155,28 +184,11 @@ impl Visit {
         Ok(response.map(Body::new))
     }
 
-    /// Says where a request came from, in place of whatever the visitor claims.
-    fn describe(&self, headers: &mut HeaderMap) {
-        let is_api_token = |value: &HeaderValue| {
-            value.as_bytes().split(|&c| c == b' ').any(|word| word.starts_with(b"boat_"))
-        };
-        if headers.get_all(header::AUTHORIZATION).iter().any(is_api_token) {
-            headers.remove(header::AUTHORIZATION);
-        }
-        headers.remove(header::FORWARDED);
-        headers.remove("x-forwarded-for");
-        if let Some(Ok(from)) = self.from.map(|from| from.to_string().try_into()) {
-            headers.insert("x-forwarded-for", from);
-        }
-        headers.insert("x-forwarded-host", headers[header::HOST].clone());
-        headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
-    }
-
     async fn send(
         &self,
         sandbox: &str,
         hosted: &HostedPort,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
     ) -> Result<hyper::Response<Incoming>, Refusal> {
         // Not by its name, which may pass to another sandbox while the visitor stays connected.
         let target = format!("{sandbox} {} {}", hosted.request.port, hosted.request.localhost);

@@ -13,6 +13,7 @@ mod environments;
 mod exec;
 mod files;
 mod health;
+mod hosts;
 mod images;
 mod keys;
 mod lifecycle;
@@ -60,6 +61,7 @@ pub(crate) fn all() -> Routes {
         .merge(environments::routes())
         .merge(exec::routes())
         .merge(health::routes())
+        .merge(hosts::routes())
         .merge(images::routes())
         .merge(lifecycle::routes())
         .merge(network::routes())

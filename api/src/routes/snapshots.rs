@@ -71,8 +71,9 @@ async fn list_sandbox_snapshots(
 #[utoipa::path(get, path = "/sandboxes/{sandboxId}/snapshots/latest", params(("sandboxId" = String, Path)),
     responses((status = 200, body = Success<LatestSnapshot>)))]
 async fn latest_snapshot(control: Api, caller: Who, Path(id): Path<String>) -> Result<Reply<LatestSnapshot>> {
-    let newest = Paging { limit: 1, cursor: None, oldest_first: false };
-    let snapshot = control.history_of(&control.find(&caller, &id).await?.id, &newest).await?.items.pop();
+    let newest = Paging { limit: 16, cursor: None, oldest_first: false };
+    let newest = control.history_of(&control.find(&caller, &id).await?.id, &newest).await?.items;
+    let snapshot = newest.into_iter().find(|snapshot| snapshot.reason != slipway_control::STRANDED);
     Ok(reply("snapshot.latest", LatestSnapshot { snapshot: snapshot.map(Snapshot::from) }))
 }
 

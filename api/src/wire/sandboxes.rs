@@ -34,6 +34,8 @@ pub struct Sandbox {
     pub kernel: Option<String>,
     /// In a list or a description: a stop and a resume would give it a newer kernel.
     pub kernel_outdated: bool,
+    /// The id of the host that has its machine or its unsaved writes.
+    pub host: Option<String>,
     pub forked_from: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     pub labels: Pairs,
@@ -121,6 +123,7 @@ impl From<slipway_control::Sandbox> for Sandbox {
             memory_mib: sandbox.size.memory_mib,
             disk_gib: sandbox.size.disk_gib,
             image: sandbox.image,
+            host: sandbox.host,
             forked_from: sandbox.forked_from,
             labels: sandbox.labels,
             network: sandbox.network.into(),

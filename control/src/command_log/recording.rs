@@ -194,6 +194,19 @@ impl Control {
         }
     }
 
+    /// Notes that the end of a sandbox's commands will not be seen, since it has left the host that ran them.
+    pub(crate) async fn lose_commands(self: Arc<Self>, sandbox: String, before: Timestamp) {
+        let running = sqlx::query_scalar::<_, String>(
+            "SELECT record FROM commands WHERE sandbox = $1 AND status = 'running' AND created_at < $2",
+        );
+        match running.bind(&sandbox).bind(before.as_millisecond()).fetch_all(&self.database).await {
+            Ok(records) => records.iter().for_each(|record| {
+                drop(Recording { control: self.clone(), command: serde_json::from_str(record).ok() });
+            }),
+            Err(error) => tracing::warn!(sandbox, "its commands still show as running: {}", describe(&error)),
+        }
+    }
+
     fn follow_commands(self: &Arc<Self>, records: Vec<String>) -> Result<()> {
         for record in records {
             self.follow_command(serde_json::from_str(&record)?);

@@ -21,6 +21,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("named", include_str!("../../migrations/named.sql")),
     ("environments", include_str!("../../migrations/environments.sql")),
     ("sign_ins", include_str!("../../migrations/sign_ins.sql")),
+    ("fleet", include_str!("../../migrations/fleet.sql")),
 ];
 
 /// Each comes after those that it refers to.

@@ -148,7 +148,13 @@ impl Control {
         let disk = self.disks.read(&row.ok_or_else(|| Error::not_found("disk", id))?)?;
         match &disk.host {
             Some(host) if *host != self.host => {
-                Err(Error::conflict("disk_in_use", format!("the disk {:?} is open on {host}", disk.name)))
+                let advice =
+                    ", which is not up: wait for it, or go on from the last save with `slipway disk stop`";
+                let advice = if self.is_up(host) { "" } else { advice };
+                Err(Error::conflict(
+                    "disk_in_use",
+                    format!("the disk {:?} is open on {host}{advice}", disk.name),
+                ))
             }
             _ => Ok((disk, turn)),
         }

@@ -52,32 +52,34 @@ impl Control {
         self.headroom.make_room();
         let saved = volume.save(reason.terms().1).await.inspect_err(|_| self.upkeep.expect(Garbage::Aged))?;
         let snapshot = match saved.changed() || reason == Reason::Taken {
-            true => Some(self.record_snapshot(disk, Some(&saved), reason, asked_at).await?),
+            true => Some(self.record_snapshot(disk, Some((&saved, volume.base())), reason, asked_at).await?),
             false => None,
         };
         saved.committed().await?;
         Ok(snapshot)
     }
 
-    /// Commits a save, or else the root that the disk has, as its newest snapshot.
+    /// Commits a save with the root that it lies over, or else the root that the disk has, as its newest snapshot.
     async fn record_snapshot(
         &self,
         disk: &Disk,
-        saved: Option<&Saved>,
+        saved: Option<(&Saved, Root)>,
         reason: Reason,
         at: Timestamp,
     ) -> Result<Snapshot> {
+        let (saved, base) = saved.unzip();
         let root = saved.map_or(disk.root, Saved::root);
         self.headroom.make_room();
         let mut transaction = self.database.begin().await?;
         let generation: Option<i64> = sqlx::query_scalar(
-            "UPDATE disks SET root = $3, saved_at = $4, generation = generation + 1 \
+            "UPDATE disks SET root = $3, saved_at = $4, generation = generation + 1, base_root = $5 \
              WHERE id = $1 AND epoch = $2 RETURNING generation",
         )
         .bind(&disk.id)
         .bind(disk.epoch)
         .bind(root.to_string())
         .bind(at.as_millisecond())
+        .bind(base.filter(|_| self.fleet.is_some()).map(|base| base.to_string()))
         .fetch_optional(&mut *transaction)
         .await?;
         let moved = || {
@@ -115,7 +117,8 @@ impl Control {
     pub(super) async fn release_disk(&self, disk: &Disk) -> Result<()> {
         self.store.discard(&disk.volume()).await?;
         self.headroom.make_room();
-        let release = sqlx::query("UPDATE disks SET host = NULL WHERE id = $1 AND epoch = $2");
+        let release =
+            sqlx::query("UPDATE disks SET host = NULL, base_root = NULL WHERE id = $1 AND epoch = $2");
         release.bind(&disk.id).bind(disk.epoch).execute(&self.database).await?;
         self.acknowledge(&format!("the disk {:?} was saved", disk.name)).await
     }

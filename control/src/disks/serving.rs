@@ -285,11 +285,20 @@ impl Control {
             session.stop.cancel();
             session.ended().await?;
         } else {
+            self.take_disk_from_lost_host(&id).await?;
             let (disk, _turn) = self.hold_disk(&id).await?;
             self.catch_up(&disk).await?;
             self.acknowledge(&format!("the disk {name:?} was saved")).await?;
         }
         self.find_disk(caller, &id).await
+    }
+
+    /// Ends the session that writes to an overlay which its disk has gone on without.
+    pub(crate) async fn end_session_on(&self, id: &str, volume: &str) {
+        if let Some(session) = self.disks.session(id).filter(|session| session.disk.volume() == volume) {
+            session.stop.cancel();
+            let _fenced = session.ended().await;
+        }
     }
 
     pub(crate) async fn stop_all_disks(&self) -> Result<()> {

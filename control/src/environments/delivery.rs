@@ -114,7 +114,10 @@ impl Control {
     }
 
     /// Has a running guest take what its record now says.
-    pub(super) async fn resupply(&self, sandbox: &Sandbox) -> Result<()> {
+    pub(crate) async fn resupply(&self, sandbox: &Sandbox) -> Result<()> {
+        if self.ask_holder(sandbox, crate::fleet::Task::Resupply).await? {
+            return Ok(());
+        }
         let guest = self.guest_of(sandbox).await?;
         // In turn and from the latest record, so that the last to arrive is the newest.
         let _turn = self.templates.turn(&sandbox.id).await;

@@ -315,18 +315,22 @@ impl Control {
         self.acknowledge(&format!("the snapshot {name} was removed")).await
     }
 
-    /// Ends the saves that an earlier daemon on this host left, or a host that has nothing left to save. Each name
-    /// keeps the disk that it had.
+    /// Ends the saves that an earlier daemon on this host left. Each name keeps the disk that it had.
     pub(crate) async fn recover_named(&self) -> Result<()> {
+        self.fail_saves(Some(&self.host)).await?;
+        self.forget_derived().await
+    }
+
+    /// Those of `host`, and of every host that is not up.
+    pub(crate) async fn fail_saves(&self, host: Option<&str>) -> Result<()> {
         let left = sqlx::query_as(
             "SELECT owner, name FROM named_snapshots WHERE saving_on = $1 OR (saving_on IS NOT NULL \
-             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE host = saving_on))",
-        )
-        .bind(&self.host);
-        let left: Vec<(String, String)> = left.fetch_all(&self.database).await?;
+             AND NOT EXISTS (SELECT 1 FROM hosts WHERE hosts.id = saving_on AND state = 'up'))",
+        );
+        let left: Vec<(String, String)> = left.bind(host).fetch_all(&self.database).await?;
         for (owner, name) in left {
             self.fail_save(&owner, &name, "the daemon ended during the save".into()).await?;
         }
-        self.forget_derived().await
+        Ok(())
     }
 }

@@ -165,7 +165,7 @@ impl Control {
     }
 
     /// Drops the disks and templates that were derived from snapshots which no name holds any more.
-    pub(super) async fn forget_derived(&self) -> Result<()> {
+    pub(crate) async fn forget_derived(&self) -> Result<()> {
         let orphans = sqlx::query_as(
             "SELECT name, template FROM origins WHERE name LIKE 'named %' AND (host IS NULL OR host = $1) \
              AND NOT EXISTS (SELECT 1 FROM named_snapshots WHERE snapshot = substr(origins.name, 7, 36))",

@@ -134,9 +134,9 @@ mod tests {
     async fn every_table_with_a_root_is_recorded() {
         let folder = tempfile::tempdir().unwrap();
         let pool = crate::database::open_sqlite(&folder.path().join("slipway.db")).await.unwrap();
-        // Origins are made again from their images.
+        // Origins are made again from their images, and no host from before a restore saves anything.
         let with_roots = "SELECT t.name FROM sqlite_schema t, pragma_table_info(t.name) c \
-                          WHERE t.type = 'table' AND c.name LIKE '%root' AND t.name <> 'origins'";
+                          WHERE t.type = 'table' AND c.name LIKE '%root' AND t.name NOT IN ('origins', 'strays')";
         let tables: Vec<String> = sqlx::query_scalar(with_roots).fetch_all(&pool).await.unwrap();
         assert!(tables.len() >= 4, "{tables:?}");
         for table in tables {

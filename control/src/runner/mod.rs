@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::start::start_of;
 use crate::database::now;
+use crate::fleet::News;
 use crate::guest::Guest;
 use crate::machines::Launched;
 use crate::save::Reason;
@@ -64,11 +65,47 @@ impl Runner {
     }
 
     pub(crate) async fn run(mut self) {
+        let slot = self.slot.clone();
+        tokio::select! {
+            biased;
+            () = slot.until(|held| held.evicted.then_some(())) => {}
+            () = self.work() => {}
+        }
+        if slot.read(|held| held.evicted) {
+            self.abandon().await;
+        }
+    }
+
+    /// Ends the machine of a sandbox that has gone on elsewhere, and leaves its overlay to be saved apart.
+    async fn abandon(&mut self) {
+        self.saver = None;
+        self.slot.set(|held| (held.guest, held.gateway) = (None, None));
+        if let Some(launched) = self.machine.take()
+            && let Err(error) = self.control.end_stray(launched).await
+        {
+            tracing::error!(sandbox = self.id, "ending its old machine: {}", describe(&error));
+        }
+        self.slot.set(|held| held.volume = None);
+        self.control.hear(News::Strays);
+    }
+
+    async fn apply(&self, event: impl FnOnce(&mut Sandbox)) -> Result<Sandbox> {
+        self.control.apply_held(&self.id, self.epoch, event).await
+    }
+
+    async fn work(&mut self) {
         let mut retry = FIRST_RETRY;
         while !self.slot.read(|held| held.closed) {
-            let Err(error) = self.step().await else {
-                retry = FIRST_RETRY;
-                continue;
+            let error = match self.step().await {
+                Err(Error::Fenced { .. }) if self.slot.read(|held| held.record.epoch != self.epoch) => {
+                    // It was resumed while this was letting go of it.
+                    continue;
+                }
+                Err(error) => error,
+                Ok(()) => {
+                    retry = FIRST_RETRY;
+                    continue;
+                }
             };
             tracing::error!(sandbox = self.id, "trying again in {retry:?}: {}", describe(&error));
             let seen = self.slot.read(|held| held.record.updated_at);
@@ -192,16 +229,16 @@ impl Runner {
                 let expire = |sandbox: &mut Sandbox| if sandbox.stop_at.is_some_and(|at| at <= now()) {
                     sandbox.request_stop(StopRequest::default(), "auto-stop");
                 };
-                return self.control.apply(&self.id, expire).await.map(drop);
+                return self.apply(expire).await.map(drop);
             }
         };
         self.slot.set(|held| held.guest = None);
         match exit {
-            Exit::Reboot => drop(self.control.apply(&self.id, Sandbox::rebooted).await?),
+            Exit::Reboot => drop(self.apply(Sandbox::rebooted).await?),
             Exit::PowerOff => {
                 let stop =
                     |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), "powered off");
-                self.control.apply(&self.id, stop).await?;
+                self.apply(stop).await?;
                 return Ok(());
             }
             lost => self.fail(format!("its machine was lost: {lost}")).await?,
@@ -215,7 +252,7 @@ impl Runner {
             .metrics
             .lost_machines
             .inc_by(self.slot.read(|held| held.record.state == State::Ready).into());
-        self.control.apply(&self.id, |sandbox| sandbox.failed(why)).await.map(drop)
+        self.apply(|sandbox| sandbox.failed(why)).await.map(drop)
     }
 
     /// Saves what a lost machine had flushed, so that this host need not keep it.
@@ -243,11 +280,11 @@ impl Runner {
             self.control.recorded().await?;
         }
         let release = |sandbox: &mut Sandbox| {
-            if sandbox.state == state && sandbox.epoch == self.epoch {
+            if sandbox.state == state {
                 sandbox.released();
             }
         };
-        self.control.apply(&self.id, release).await.map(drop)
+        self.apply(release).await.map(drop)
     }
 
     async fn erase(&mut self) -> Result<()> {
@@ -285,6 +322,9 @@ impl Runner {
 
     /// Ends the machine and erases the overlay, saved or not.
     async fn let_go(&mut self) -> Result<()> {
+        if self.slot.read(|held| held.evicted) {
+            return Err(Error::Fenced { id: self.id.clone() });
+        }
         self.saver = None;
         self.end_machine().await?;
         self.slot.set(|held| held.volume = None);

@@ -88,10 +88,7 @@ impl Runner {
                 if report.machine == "memory" {
                     tokio::spawn(self.control.clone().find_lost_commands(self.id.clone()));
                 }
-                self.control
-                    .apply(&self.id, |sandbox| sandbox.became_ready(report, unwritten))
-                    .await
-                    .map(drop)
+                self.apply(|sandbox| sandbox.became_ready(report, unwritten)).await.map(drop)
             }
             Some(Err(error)) => {
                 self.control.metrics.failed_starts.inc();

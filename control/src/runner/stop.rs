@@ -51,11 +51,7 @@ impl Runner {
         let why = describe(&error);
         if stop.forced {
             let lacking = format!("the last save failed, so the disk is as it was at the one before: {why}");
-            return self
-                .control
-                .apply(&self.id, |sandbox| sandbox.stopped(&stop.id, Some(lacking)))
-                .await
-                .map(drop);
+            return self.apply(|sandbox| sandbox.stopped(&stop.id, Some(lacking))).await.map(drop);
         }
         // One that is stopped for filling the host's memory must not fill more between attempts.
         if let Some(guest) = self.guest().filter(|_| stop.reason != PRESSURE)
@@ -67,7 +63,7 @@ impl Runner {
             sandbox.save_error = Some(why.clone());
             sandbox.stop_failed(&stop.id, why);
         };
-        self.control.apply(&self.id, failing).await?;
+        self.apply(failing).await?;
         Err(error)
     }
 
@@ -76,14 +72,14 @@ impl Runner {
         self.relink(record).await?;
         self.slot.set(|held| held.guest = None);
         let Some(volume) = self.open_disk(record).await? else {
-            return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
+            return self.apply(|sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
         };
         if record.ephemeral {
             if let Some(guest) = self.guest().filter(|_| stop.shutdown) {
                 drop(self.quieten(&guest, &volume, stop).await);
             }
             self.control.upkeep.expect(crate::upkeep::Garbage::Erased);
-            return self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
+            return self.apply(|sandbox| sandbox.stopped(&stop.id, None)).await.map(drop);
         }
         let alive = self.guest().filter(|guest| guest.machine.exited().now_or_never().is_none());
         if let Some(guest) = alive.filter(|_| stop.memory) {
@@ -105,7 +101,7 @@ impl Runner {
         self.control.store_volume(&self.id, &volume, self.epoch, Reason::Stop, |_| {}).await?;
         // Nobody is told that it has stopped until the bucket alone could bring it back.
         self.control.recorded().await?;
-        self.control.apply(&self.id, |sandbox| sandbox.stopped(&stop.id, lacking)).await.map(drop)
+        self.apply(|sandbox| sandbox.stopped(&stop.id, lacking)).await.map(drop)
     }
 
     async fn save_with_memory(

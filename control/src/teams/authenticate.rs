@@ -1,7 +1,7 @@
 //! From a secret to a caller, and how fast a caller may ask.
 //!
 //! A key is taken on trust for a few seconds, which keeps the database off the path of a command. A change to a
-//! key, an account or a member ends that trust on this host at once.
+//! key, an account or a member ends that trust on this host at once, and on others as soon as they hear of it.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -134,6 +134,11 @@ impl Control {
 
     /// Call it after a commit that changes what somebody may do.
     pub(super) fn rights_changed(&self) {
+        self.forget_rights();
+        self.tell_all(crate::fleet::News::Rights);
+    }
+
+    pub(crate) fn forget_rights(&self) {
         self.teams.known.generation.send_modify(|generation| *generation += 1);
         self.teams.known.keys.lock().clear();
     }

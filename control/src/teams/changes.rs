@@ -26,6 +26,7 @@ impl Control {
 
     /// Waits until one of the caller's sandboxes may have changed since `after`. Gives the next `after`.
     pub async fn changed(&self, caller: &Caller, after: Option<Timestamp>) -> Timestamp {
+        self.watch_everywhere(&caller.account);
         let first = || watch::Sender::new(Timestamp::now());
         let mut latest =
             self.teams.changes.0.lock().entry(caller.account.clone()).or_insert_with(first).subscribe();

@@ -104,6 +104,8 @@ impl Control {
             (true, false) => {
                 let last_seen =
                     self.teams.meter.unwatched_since.lock().filter(|_| sandbox.state == State::Error);
+                let last_seen =
+                    sandbox.stranded.as_ref().map(|lost| lost.since.as_millisecond()).or(last_seen);
                 sqlx::query(
                     "UPDATE stretches SET ended_at = CASE WHEN began_at > $1 THEN began_at ELSE $1 END, name = $2 \
                      WHERE sandbox = $3 AND ended_at = $4",
@@ -137,7 +139,8 @@ impl Control {
                 // Without it a lost machine is metered for less, which harms nobody's disk.
                 let _ = tokio::task::spawn_blocking(touch).await;
             }
-            if wallets_due.is_some_and(|due| due <= Instant::now()) {
+            let is_due = wallets_due.take_if(|due| *due <= Instant::now()).is_some();
+            if is_due && !self.leave_to_steward(crate::fleet::News::Wallets) {
                 let next = self.enforce_wallets().await.unwrap_or_else(|error| {
                     tracing::error!("settling wallets: {}", describe(&error));
                     Some(PULSE)

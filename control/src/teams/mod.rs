@@ -52,14 +52,20 @@ pub(crate) struct Teams {
 pub(crate) struct Before {
     state: State,
     degraded: bool,
+    /// Its host is back with it, which is no start.
+    returning: bool,
 }
 
 impl Before {
     /// A new sandbox is started as a stopped one is.
-    pub(crate) const NOTHING: Self = Self { state: State::Archived, degraded: false };
+    pub(crate) const NOTHING: Self = Self { state: State::Archived, degraded: false, returning: false };
 
     pub(crate) fn of(sandbox: &Sandbox) -> Self {
-        Self { state: sandbox.state, degraded: sandbox.save_error.is_some() }
+        Self { state: sandbox.state, degraded: sandbox.save_error.is_some(), returning: false }
+    }
+
+    pub(crate) fn returning(self) -> Self {
+        Self { returning: true, ..self }
     }
 }
 
@@ -81,7 +87,7 @@ impl Control {
         before: Before,
         sandbox: &Sandbox,
     ) -> Result<Aftermath> {
-        if sandbox.state.is_active() && !before.state.is_active() {
+        if sandbox.state.is_active() && !before.state.is_active() && !before.returning {
             self.check_start(transaction, sandbox).await?;
         }
         Ok(Aftermath {
@@ -92,6 +98,7 @@ impl Control {
 
     pub(crate) fn follow_up(self: &Arc<Self>, aftermath: Aftermath, sandbox: &Sandbox) {
         self.announce_change(&sandbox.owner);
+        self.tell_watchers(&sandbox.owner);
         if aftermath.metered {
             self.teams.meter.changed.notify_one();
         }
@@ -101,6 +108,14 @@ impl Control {
         if aftermath.queued.wants_hydrated {
             tokio::spawn(self.clone().announce_hydrated(sandbox.id.clone()));
         }
+    }
+
+    pub(crate) fn wake_meter(&self) {
+        self.teams.meter.changed.notify_one();
+    }
+
+    pub(crate) fn wake_deliveries(&self) {
+        self.teams.deliveries.notify_one();
     }
 
     /// Call it once the sandboxes that an earlier daemon left are in their true state.

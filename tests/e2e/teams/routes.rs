@@ -17,7 +17,7 @@ const TOKENLESS: &[&str] = &[
 ];
 /// The name is of something new, in the caller's own account.
 const NAMES_ITS_OWN: &[&str] = &["PUT /images/{name}", "POST /images/{name}/pull", "PUT /disks/{disk}/image"];
-const OPERATORS: &[&str] = &["/store", "/daemon/", "/wallets", "/accounts"];
+const OPERATORS: &[&str] = &["/store", "/daemon/", "/wallets", "/accounts", "/hosts"];
 /// Reads that a read-only key may not make, as they show secrets or take more than a look.
 const NOT_MERE_READS: &[&str] =
     &["/environments", "/secrets", "/webhooks", "/audit", "/api-keys/", "/command", "/exec", "/host"];
@@ -58,6 +58,7 @@ fn no_route_lets_the_wrong_caller_through() {
             ),
         ),
         ("org", org.clone()),
+        ("hostId", text(&host.json(&["hosts"])[0]["id"])),
         ("account", text(&ada.get("/me")["user"]["id"])),
         ("apiKeyId", text(&ada.json(&["token", "ls"])[0]["id"])),
         ("webhookId", ada.ok(&["webhook", "create", "https://localhost:1/"])),

@@ -3,6 +3,7 @@
 //! Every client gets its endpoint and credentials from [`TestBucket::credentials`], so none has a reason to ask
 //! a metadata service or the real S3.
 
+mod cable;
 mod postgres;
 mod proxy;
 mod receiver;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+pub use cable::Cable;
 pub use postgres::TestDatabase;
 pub use proxy::{Exchange, Fault, Proxy, Request};
 pub use receiver::{Heard, Receiver};
