@@ -69,7 +69,8 @@ impl Home {
     /// Calls the API with a method and a path, without the cost of a process each time.
     pub(crate) fn api(&self) -> impl Fn(&str, &str) -> Value + use<> {
         let connection = self.json(&["connect"]);
-        let client = reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
+        let client =
+            reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().timeout(None).build().unwrap();
         move |method, path| {
             let url = format!("{}{path}", connection["BOAT_API_BASE"].as_str().unwrap());
             let request = client.request(method.parse().unwrap(), url);

@@ -8,6 +8,8 @@
 mod guest;
 mod home;
 mod hydration;
+#[path = "../store/import.rs"]
+mod import;
 #[path = "../../tests/e2e/nbd.rs"]
 #[allow(dead_code, unreachable_pub, reason = "it is shared with the tests")]
 mod nbd;

@@ -1,7 +1,7 @@
 //! A recorded boot's reads, one at a time over NBD, from an empty cache. The time includes opening the disk.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
 
 use slipway_rig::BUCKET;
@@ -112,25 +112,26 @@ pub(crate) fn beside_qemu() {
 pub(crate) fn by_size() {
     let boot = Boot::recorded();
     let home = Home::new("none");
-    let image = home.path("image.raw");
+    let image = File::open(&boot.image).unwrap();
     let [small, large] = [1, 10].map(|gibibytes| {
-        run(home.program("cp").arg("--sparse=always").arg(&boot.image).arg(&image));
-        let file = File::options().write(true).open(&image).unwrap();
-        let (start, held) =
-            (4 * GIB, std::os::unix::fs::MetadataExt::blocks(&file.metadata().unwrap()) * 512);
+        let recorded = (0..image.metadata().unwrap().len()).step_by(MIB as usize).filter_map(|offset| {
+            let mut chunk = vec![0; MIB as usize];
+            image.read_exact_at(&mut chunk, offset).unwrap();
+            (chunk != vec![0; MIB as usize]).then_some((offset, chunk))
+        });
+        let (start, held) = (4 * GIB, image.metadata().unwrap().blocks() * 512);
         // Every block differs, so the tree and the packs are as many as for real data. They compress well.
-        let mut chunk = vec![0; MIB as usize];
-        for offset in (start..start + (gibibytes * GIB).saturating_sub(held)).step_by(chunk.len()) {
-            for (number, block) in (offset..).zip(chunk.chunks_mut(4096)) {
-                block[..8].copy_from_slice(&number.to_le_bytes());
-            }
-            file.write_all_at(&chunk, offset).unwrap();
-        }
-        file.set_len(16 * GIB).unwrap();
+        let added =
+            (start..start + (gibibytes * GIB).saturating_sub(held)).step_by(MIB as usize).map(|offset| {
+                let mut chunk = vec![0; MIB as usize];
+                for (number, block) in (offset..).zip(chunk.chunks_mut(4096)) {
+                    block[..8].copy_from_slice(&number.to_le_bytes());
+                }
+                (offset, chunk)
+            });
         let disk = format!("holding-{gibibytes}");
         home.bucket.proxy.delay(Duration::ZERO);
-        home.ok(&["disk", "import", image.to_str().unwrap(), &disk]);
-        std::fs::remove_file(&image).unwrap();
+        crate::import::stream(&home.json(&["connect"]), &disk, 16 * GIB, recorded.chain(added));
         session(&boot, &home, &disk, |client| client.write(SPARE, &[1; 4096]).unwrap());
         disk
     });

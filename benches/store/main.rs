@@ -5,6 +5,7 @@
 
 mod backup;
 mod figures;
+mod import;
 mod io;
 #[path = "../../tests/e2e/nbd.rs"]
 mod nbd;

@@ -1,6 +1,5 @@
 //! What must not grow with the size of a disk or of the store.
 
-use std::io::Write;
 use std::time::Duration;
 
 use crate::figures::Target::{self, AtMost};
@@ -9,28 +8,15 @@ use crate::rig::{self, BLOCK, GIB, MIB, Rig, noise, scatter, settle};
 
 /// Imports `data` bytes, spread over a disk of `size`. Every block is unique, and compresses to almost nothing.
 fn fill(rig: &Rig, name: &str, size: usize, data: usize) {
-    let (connection, (body, mut pipe)) = (rig.json(&["connect"]), std::io::pipe().unwrap());
-    let url =
-        format!("{}/disks/{name}/image?sizeBytes={size}", connection["BOAT_API_BASE"].as_str().unwrap());
-    let client =
-        reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().timeout(None).build().unwrap();
-    let request = client.put(url).bearer_auth(connection["BOAT_API_KEY"].as_str().unwrap());
-    let (pieces, mut bytes) = (data / (4 * MIB), noise(name, 16).repeat(4 * MIB / 16));
-    let header = |offset: usize, len: usize| {
-        [&(offset as u64).to_be_bytes()[..], &(len as u32).to_be_bytes()].concat()
+    let (pieces, pattern) = (data / (4 * MIB), noise(name, 16).repeat(4 * MIB / 16));
+    let piece = |number: usize| {
+        let (offset, mut bytes) = (size / pieces / BLOCK * BLOCK * number, pattern.clone());
+        for at in (0..bytes.len()).step_by(BLOCK) {
+            bytes[at..at + 8].copy_from_slice(&(offset + at).to_le_bytes());
+        }
+        (offset as u64, bytes)
     };
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            for offset in (0..pieces).map(|piece| size / pieces / BLOCK * BLOCK * piece) {
-                for at in (0..bytes.len()).step_by(BLOCK) {
-                    bytes[at..at + 8].copy_from_slice(&(offset + at).to_le_bytes());
-                }
-                pipe.write_all(&header(offset, bytes.len())).and_then(|()| pipe.write_all(&bytes)).unwrap();
-            }
-            pipe.write_all(&header(size, 0)).unwrap();
-        });
-        request.body(reqwest::blocking::Body::new(body)).send().unwrap().error_for_status().unwrap();
-    });
+    crate::import::stream(&rig.json(&["connect"]), name, size as u64, (0..pieces).map(piece));
 }
 
 pub(crate) fn size() {
