@@ -16,7 +16,7 @@ use crate::format::block_set::BlockSet;
 use crate::{BLOCK_SIZE, Error, ErrorKind, PackId, Result, Root};
 
 /// How many background requests the host has in flight. While a guest waits for a miss, it has one.
-const LANES: u32 = 8;
+const LANES: u32 = 16;
 /// How long evictions are gathered before the disk is counted again.
 const RECOUNT_AFTER: Duration = Duration::from_millis(250);
 /// After a failure, hydration rests for the store's patience, then for twice as long each time, up to this.
