@@ -12,7 +12,7 @@ def test_a_create_with_no_request_gives_a_sandbox_that_ssh_reaches(api, keep, tm
     created = api.create()
     sandbox = keep(created.sandbox.id)
     assert (created.ttl_seconds, created.sandbox.type, created.sandbox.environment) == (3600, "default", "base")
-    wait_until_ready(api, sandbox, timeout_seconds=900, poll_interval_seconds=0.5)
+    wait_until_ready(api, sandbox, timeout_seconds=900, poll_interval_seconds=2)
     said = exec_command(api, sandbox, "whoami; pwd; nproc; sudo whoami", timeout_seconds=300).actual_instance
     assert said.stdout.split() == ["user", "/home/user", "4", "root"]
 

@@ -92,11 +92,12 @@ def test_secrets_reach_running_sandboxes(person, box_of):
     assert api.update_secrets(SecretsUpdateRequest(env_contents="", secret_files=[])).secret_files == []
 
 
-def test_given_files_are_there_for_the_setup_script(api, new_box):
+def test_given_files_are_there_for_the_setup_script(api, new_box, slipway):
     given = CreateSandboxRequestFilesInner(
         path="in/file", content=base64.b64encode(b"given").decode(), encoding="base64"
     )
     sandbox = new_box(files=[given], setup_script="cat in/file >&2; exit 4")
+    slipway("wait", sandbox, "--for", "services")
     eventually(lambda: api.get(sandbox).sandbox.setup_status == "failed")
     assert api.get(sandbox).sandbox.setup_error == "exit code 4: given"
 
