@@ -43,10 +43,3 @@ fn a_full_disk_still_starts_and_deleted_files_give_their_space_back() {
     fork.root("rm /full; sync");
     eventually("the space is discarded", || discarded() * 512 > 1 << 30);
 }
-
-#[test]
-fn a_held_program_that_is_the_command_itself_runs_once_services_are_up() {
-    let host = shared();
-    let sandbox = host.create("base", &[]);
-    assert_eq!(sandbox.verb("exec", &["--", "systemctl", "is-active", "multi-user.target"]), "active");
-}

@@ -84,6 +84,11 @@ fn containers_and_services_come_back_after_a_resume_and_in_a_fork() {
     assert_eq!(sandbox.sh(HOST_KEY), host_key);
 
     let fork = sandbox.fork();
+    // The held program is the command itself here, and not a shell's child.
+    assert_eq!(
+        fork.verb("exec", &["--tty", "--", "systemctl", "--no-pager", "is-active", "probe"]),
+        "active"
+    );
     drop(sandbox);
     assert_eq!(fork.verb("host", &[]), "");
     assert_all_is_back(&fork, &fork.verb("host", &["8080"]));

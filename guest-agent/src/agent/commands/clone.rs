@@ -164,13 +164,13 @@ fn set_up(plan: &Plan) -> rustix::io::Result<()> {
     rustix::stdio::dup2_stdin(plan.stdio[0])?;
     rustix::stdio::dup2_stdout(plan.stdio[1])?;
     rustix::stdio::dup2_stderr(plan.stdio[2])?;
+    if plan.is_terminal {
+        rustix::process::ioctl_tiocsctty(plan.stdio[0])?;
+    }
     if plan.returns_before_exec {
         // While it is held, it must not keep open the agent's streams, or the very gate that holds it.
         // SAFETY: the child has its own table of descriptors, and uses none but the first three from here on.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-    }
-    if plan.is_terminal {
-        rustix::process::ioctl_tiocsctty(plan.stdio[0])?;
     }
     if plan.cgroup.is_some() {
         // In a guest the agent is exempt from the out-of-memory killer. Its commands must not be.
