@@ -32,6 +32,7 @@
  * @property {{status: string, error: string | null, reason: string} | null} stop
  * @property {Start | null} lastStart
  * @property {string} createdAt
+ * @property {string} updatedAt
  * @property {string | null} dataExpiresAt
  * @property {string | null} dataExpiredAt
  */

@@ -93,6 +93,7 @@ def test_every_page_is_reached_by_keys(page, slipway):
     for key, title, content in [
         ("n", "Named snapshots", "No named snapshots yet"),
         ("u", "Usage", "Nothing ran in this month"),
+        ("h", "Hosts", "serves this page"),
         ("s", "Sandboxes", "No sandboxes yet"),
     ]:
         page.keyboard.type(f"g{key}")
@@ -105,6 +106,16 @@ def test_every_page_is_reached_by_keys(page, slipway):
     expect(page.get_by_role("searchbox")).to_be_focused()
     page.goto(page.url + "/%3Cb%3E%25")
     expect(page.get_by_role("alert")).to_have_text('There is no sandbox "<b>%".')
+
+
+def test_an_organization_is_chosen_for_one_tab(page, slipway):
+    slipway("org", "create", "acme")
+    slipway("org", "wallet", "acme", "--balance", "12")
+    page.goto(link(slipway))
+    page.get_by_role("link", name="Usage").click()
+    expect(page.get_by_text("Unlimited")).to_be_visible()
+    page.get_by_label("Acting for").select_option(label="acme")
+    expect(page.get_by_text("$12.00")).to_be_visible()
 
 
 E = "\x1b"

@@ -49,9 +49,15 @@ function actions(host) {
       title: ["Forget ", name(host.name), "?"],
       confirm: "Forget",
       danger: true,
-      body: h("p.muted", {}, "This is for a host that will not come back."),
+      body: h(
+        "p.muted",
+        {},
+        "This is for a host that will not come back. What its sandboxes had not saved is given up.",
+      ),
       run: () => request("DELETE", path`/hosts/${host.id}`).then(refresh),
     });
+  // One without an address is on SQLite, and so has no other to move to.
+  if (host.current && !host.address) return null;
   if (host.state !== "up") return h("button.quiet.danger", { onclick: forget }, "Forget");
   return h("button.quiet", { onclick: host.draining ? undrain : drain }, host.draining ? "Undrain" : "Drain");
 }
@@ -68,8 +74,8 @@ function state({ state, draining }) {
 }
 
 /** @param {Host} host */
-function memory({ state, memoryFreeBytes: free, memoryTotalBytes: total }) {
-  if (state !== "up" || !total) return null;
+function memory({ state, hypervisor, memoryFreeBytes: free, memoryTotalBytes: total }) {
+  if (state !== "up" || hypervisor === "none") return null;
   return [
     meter("Memory in use", 1 - free / total),
     h("span.muted.small", {}, `${bytes(free)} free of ${bytes(total)}`),
@@ -80,13 +86,13 @@ function memory({ state, memoryFreeBytes: free, memoryTotalBytes: total }) {
 function tiles(hosts) {
   const up = hosts.filter((host) => host.state === "up");
   /** @param {"sandboxes" | "memoryFreeBytes" | "memoryTotalBytes"} field */
-  const total = (field) => up.reduce((sum, host) => sum + host[field], 0);
+  const total = (field) => up.reduce((sum, host) => sum + (host.hypervisor === "none" ? 0 : host[field]), 0);
   return h(
     "div.tiles",
     {},
     tile("Hosts up", up.length, `Of ${hosts.length}`),
     tile("Sandboxes on them", total("sandboxes"), "Of every account"),
-    tile("Free memory", bytes(total("memoryFreeBytes")), `Of ${bytes(total("memoryTotalBytes"))}`),
+    tile("Free for sandboxes", bytes(total("memoryFreeBytes")), `Of ${bytes(total("memoryTotalBytes"))}`),
   );
 }
 

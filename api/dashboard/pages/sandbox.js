@@ -11,6 +11,9 @@ import { card, empty, facts, heading, isChanging, labels, meter, name, sandboxLi
 import { closeShell, openShell, shellOf } from "../terminal/shell.js";
 import { timeline } from "./timeline.js";
 
+/** In milliseconds: how long a list of snapshots may be kept. */
+const RELIST = 300_000;
+
 /** @type {Record<string, string | undefined>} */
 const MACHINES = {
   spare: "from a spare machine",
@@ -159,24 +162,30 @@ function details(sandbox) {
  */
 export function sandboxPage(id) {
   const snapshots = timeline();
-  let forbidden = /** @type {Error | undefined} */ (undefined);
+  /** @type {{version: string, found: Promise<{items: Snapshot[], more: boolean} | Error>} | undefined} */
+  let history;
 
-  async function history() {
-    try {
-      return forbidden ?? (await list(path`/sandboxes/${id}/snapshots`, "snapshots", snapshots.count()));
-    } catch (error) {
-      // Each refusal is an entry in the audit log.
-      if (error instanceof Problem && error.status === 403) forbidden = error;
-      return /** @type {Error} */ (error);
-    }
+  /**
+   * Each look at them is an entry in the audit log. A save changes the sandbox's record too, but thinning does not.
+   * @param {Sandbox} sandbox
+   */
+  function historyOf({ updatedAt }) {
+    const version = `${updatedAt} ${snapshots.count()} ${Math.floor(Date.now() / RELIST)}`;
+    if (history?.version === version) return history.found;
+    const found = list(path`/sandboxes/${id}/snapshots`, "snapshots", snapshots.count()).catch((error) => {
+      if (!(error instanceof Problem && error.status === 403)) history = undefined;
+      return error;
+    });
+    history = { version, found };
+    return found;
   }
 
   return {
     live: true,
     moving: ({ sandbox }) => isChanging(sandbox) || (sandbox.hydrationPercent ?? 100) < 100,
     async load() {
-      const [{ sandbox }, found] = await Promise.all([get(path`/sandboxes/${id}`), history()]);
-      return { sandbox, history: found };
+      const { sandbox } = await get(path`/sandboxes/${id}`);
+      return { sandbox, history: await historyOf(sandbox) };
     },
     title: ({ sandbox }) => sandbox.name,
     view: ({ sandbox, history }) => [

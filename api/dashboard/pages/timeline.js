@@ -18,6 +18,7 @@ const REASONS = {
   stop: "At a stop",
   rollback: "Rolled back",
   salvage: "From a lost machine",
+  stranded: "Left on a lost host",
 };
 
 export function timeline() {
