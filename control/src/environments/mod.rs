@@ -247,8 +247,9 @@ impl Control {
                 "make another environment the default instead",
             ));
         }
-        if after.is_default != before.is_default && caller.scope().is_limited() {
-            let message = "a limited key cannot choose what other sandboxes are given";
+        if (after.is_default != before.is_default || after.name != before.name) && caller.scope().is_limited()
+        {
+            let message = "a limited key cannot rename an environment or make it the default: others could end up in it";
             return Err(Error::refused(Refusal::Forbidden, "forbidden", message));
         }
         if after.contents != before.contents || after.version == 0 {

@@ -72,6 +72,10 @@ impl Guest {
     }
 
     async fn scrub_home(&self, home: String) -> Result<()> {
+        // The agent's paths are text, so it could not be asked for this one, and would say that it is not there.
+        if home.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Error::conflict("scrub_failed", format!("the name of {home:?} is not UTF-8")));
+        }
         let Some(listing) = self.if_there(|agent| as_root(agent).list(&home)).await? else { return Ok(()) };
         let may_have = |path: &str| {
             listing.truncated

@@ -12,7 +12,7 @@ use crate::{Control, Error, Result, Sandbox, State};
 
 const CONFIRMATION: &str = "delete archived sandbox data";
 /// The stops that its owner brought about. One that the host or the wallet did, or a pause, erases nothing.
-const OWN_STOPS: [&str; 4] = ["requested", "auto-stop", "powered off", "it was left in error"];
+const OWN_STOPS: [&str; 3] = ["requested", "auto-stop", "powered off"];
 
 /// Since when each has been on.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
