@@ -265,7 +265,16 @@ fn the_bucket_and_its_key_bring_sandboxes_back() {
     let (stopped, deleted) = (running.fork(), running.fork());
     stopped.sh("echo last >> f");
     stopped.stop();
+    deleted.sh("echo named >> f");
+    old.ok(&["snapshot", "save", &deleted.id, "kept"]);
     deleted.verb("delete", &["--yes"]);
+    let paused = running.fork();
+    paused.sh("echo memory > /dev/shm/f");
+    paused.verb("pause", &[]);
+    let image = crate::images::busybox().file("f", "imported").bytes();
+    assert!(old.run_with_input(&["image", "import", "own", "-"], &image).status.success());
+    let limits = old.on_machine(&format!("grep 'file size' /proc/{}/limits", running.vmms()[0]));
+    assert!(!limits.contains("unlimited"), "its overlay can grow without bound: {limits}");
     let key = exported_key(&old);
     // From here on the old home is cut off, as if its host had died.
     bucket.proxy.inject(|_| Some(Fault::Reset));
@@ -273,7 +282,11 @@ fn the_bucket_and_its_key_bring_sandboxes_back() {
     let own = Proxy::start(bucket.server.address);
     let new = host_on(&bucket, "spares = 0", &[("AWS_ENDPOINT_URL", &own.url())]);
     let report = new.json(&["store", "restore", "--key", &key]);
-    assert_eq!(report["recovered"]["sandboxes"], 2);
+    assert_eq!(
+        ["sandboxes", "named_snapshots", "images"].map(|kind| report["recovered"][kind].clone()),
+        [3, 1, 1]
+    );
+    new.ok(&["store", "gc"]);
     assert_eq!(report["wereRunning"].as_object().unwrap().keys().collect::<Vec<_>>(), [&running.id]);
     assert_eq!(new.json(&["ls", "--all", "--label", "team=a"])[0]["name"], "runner");
     assert_contains!(new.fails(1, &["info", &deleted.id]), "there is no sandbox");
@@ -283,6 +296,10 @@ fn the_bucket_and_its_key_bring_sandboxes_back() {
         new.ok(&["resume", id]);
         assert_eq!(new.ok(&["exec", id, "--", "cat", "f"]), contents);
     }
+    new.ok(&["resume", &paused.id]);
+    assert_eq!(new.ok(&["exec", &paused.id, "--", "cat", "/dev/shm/f"]), "memory");
+    assert_eq!(crate::history::pull(&new, "kept", "/home/user/f"), "saved\nnamed");
+    assert_contains!(new.ok(&["image", "ls"]), "own");
 
     // It comes back, and can change nothing.
     bucket.proxy.mend();

@@ -8,7 +8,7 @@ use crate::harness::{Host, SIZE, files_under, noise, shared, text};
 use crate::oci::{Image, Registry, Tar, gzip, tool};
 
 /// It has one static program: no init, no bash, no C library, no `/etc` and no `/proc`.
-fn busybox() -> Tar {
+pub(crate) fn busybox() -> Tar {
     Tar::new().file("bin/busybox", fs::read(tool("busybox")).unwrap()).link(
         tar::EntryType::Symlink,
         "bin/sh",
