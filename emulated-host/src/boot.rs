@@ -22,9 +22,10 @@ const MACHINE: &str = "-nodefaults -no-user-config -no-reboot -display none -acc
     -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off,smm=off -cpu EPYC,+svm,+npt \
     -chardev socket,id=link,fd=0 -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=link \
     -device virtio-net-pci,netdev=uplink,romfile=";
-/// Clearing every page that the kernel takes, the page cache's too, is slow under emulation.
+/// The emulator does not see virtiofsd write to memory. Unless the kernel clears each page that it reuses, the
+/// emulator goes on running its translation of the code that the page held before.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable \
-    nowatchdog init_on_alloc=0 cryptomgr.notests -- init";
+    nowatchdog init_on_alloc=1 cryptomgr.notests -- init";
 
 pub(crate) fn plan(config: &Config, emulator: &Emulator, layout: &Layout) -> Result<Plan, Error> {
     let mebibytes = config.memory.unwrap_or_else(default_memory) >> 20;

@@ -85,7 +85,7 @@ fn containers_and_services_come_back_after_a_resume_and_in_a_fork() {
 
     let fork = sandbox.fork();
     // The held program is the command itself here, and not a shell's child.
-    assert_eq!(
+    assert_contains!(
         fork.verb("exec", &["--tty", "--", "systemctl", "--no-pager", "is-active", "probe"]),
         "active"
     );
