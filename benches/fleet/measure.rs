@@ -75,7 +75,7 @@ impl Fleet {
         self.site
             .database
             .sql(&format!("UPDATE hosts SET draining = CASE WHEN id = '{id}' THEN 0 ELSE 1 END"));
-        self.all().map(|member| member.ok(&["hosts"]));
+        self.all().iter().for_each(|member| drop(member.ok(&["hosts"])));
     }
 
     fn sandbox(&self) -> Sandbox<'_> {

@@ -62,7 +62,7 @@ impl Control {
                 return Ok(change);
             }
             change.carry_on();
-            change.before = change.before.returning();
+            change.count_no_start();
             change.commit().await?;
         }
     }
@@ -153,6 +153,11 @@ pub(crate) async fn lock_record(transaction: &mut Transaction, id: &str) -> Resu
 }
 
 impl Change {
+    /// It only goes on running, so its owner's limits on starts do not apply.
+    pub(crate) fn count_no_start(&mut self) {
+        self.before = self.before.returning();
+    }
+
     pub(crate) async fn commit(self) -> Result<Sandbox> {
         // In a task of its own: a commit that its caller stopped waiting for must still reach the runner.
         tokio::spawn(self.write().in_current_span()).await?

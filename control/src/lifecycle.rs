@@ -119,13 +119,8 @@ impl Control {
 
     pub async fn stop(self: &Arc<Self>, caller: &Caller, id: &str, request: StopRequest) -> Result<Sandbox> {
         let mut change = self.edit_for(caller, id).await?;
-        if change.stranded.is_some() && !request.force {
-            let message = format!(
-                "the host of {} is lost, and has its last writes. Wait for that, or force the stop to go on from \
-                 the last save",
-                change.id
-            );
-            return Err(Error::conflict("host_lost", message));
+        if !request.force {
+            change.ensure_not_stranded()?;
         }
         change.request_stop(request, "requested");
         change.commit().await

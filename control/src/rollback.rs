@@ -24,6 +24,7 @@ impl Control {
 
     async fn stop_and_swap(self: Arc<Self>, caller: Caller, target: Snapshot) -> Result<RolledBack> {
         let mut change = self.edit_for(&caller, &target.of).await?;
+        change.ensure_not_stranded()?;
         let (was_running, stop_at) = (change.state.is_active(), change.stop_at);
         let restart = |sandbox: &mut Sandbox| {
             if was_running {

@@ -181,6 +181,7 @@ impl Control {
     pub async fn take_snapshot(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Snapshot> {
         let sandbox = self.find(caller, id).await?;
         sandbox.ensure_snapshots()?;
+        sandbox.ensure_not_stranded()?;
         let id = sandbox.id;
         if let Some(slot) = self.slot(&id) {
             self.save(&slot, Reason::Taken).await?;

@@ -50,6 +50,10 @@ pub(crate) async fn to_holder(
     errand: Errand,
     mut request: Request,
 ) -> Result<Relayed> {
+    // Visitors are served through an outage of the database.
+    if !errand.visitor {
+        control.confirm_slot(sandbox).await?;
+    }
     if errand.hops == 0 || !control.is_in_fleet() || !ids::is_sandbox(sandbox) || control.holds(sandbox) {
         return Ok(Relayed::Here(request));
     }

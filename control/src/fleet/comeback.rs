@@ -83,6 +83,7 @@ impl Control {
         change.resume(&self.host, &Launch::default())?;
         change.equip_resumed(&Launch::default(), was).await?;
         change.stop_at = comeback.stop_at;
+        change.count_no_start();
         let starting = change.commit().await?;
         drop(admitted);
         self.wait(starting, Goal::Ready, None, drop).await.map(drop)

@@ -40,6 +40,11 @@ impl Control {
     ) -> Result<Drained> {
         let (mut drained, mut seen) = (Drained::default(), HashSet::new());
         if host != self.host {
+            let held =
+                "SELECT id FROM sandboxes WHERE host = $1 UNION ALL SELECT id FROM disks WHERE host = $1";
+            for id in sqlx::query_scalar(held).bind(&host).fetch_all(&self.database).await? {
+                drained.left.push(Left { id, why: "its host is not up, and has its last writes".into() });
+            }
             return Ok(drained);
         }
         // A start that was admitted a moment ago may have no slot yet.

@@ -47,6 +47,19 @@ impl Sandbox {
         }
     }
 
+    /// For whatever would pass the last save off as the disk.
+    pub(crate) fn ensure_not_stranded(&self) -> Result<()> {
+        if self.stranded.is_none() {
+            return Ok(());
+        }
+        let message = format!(
+            "the host of {} is lost, and has its last writes. Wait for that, or resume it or force the stop to go \
+             on from the last save",
+            self.id
+        );
+        Err(Error::conflict("host_lost", message))
+    }
+
     /// Its host is back, and nobody has moved it.
     pub(crate) fn carry_on(&mut self) {
         if let Some(Stranded { state, error, stop_at, stopped_at, .. }) = self.stranded.take() {
@@ -103,6 +116,14 @@ impl Control {
             }
         }
         Ok(())
+    }
+
+    /// Reads a sandbox's row again if this host has been out of touch lately, since it may have been moved.
+    pub async fn confirm_slot(self: &Arc<Self>, id: &str) -> Result<()> {
+        match self.fleet.is_some() && self.holds(id) && !self.is_steady() {
+            true => self.read_again(id).await,
+            false => Ok(()),
+        }
     }
 
     /// Brings a sandbox's slot, or its lack of one, in line with its row.

@@ -19,6 +19,8 @@ use crate::{Control, Result, describe};
 /// The channel that every host listens to, beside the one that is named by its id.
 pub(super) const EVERYONE: &str = "slipway";
 const WATCHED_FOR: Duration = Duration::from_secs(40);
+/// A connection that died during a cut may never say so, and must not hold up all that comes after.
+const READ_LIMIT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -60,6 +62,10 @@ impl News {
         let notify = sqlx::query("SELECT 1 FROM pg_notify($1, $2)").bind(host).bind(self.encode());
         Ok(notify.execute(&mut **transaction).await.map(drop)?)
     }
+}
+
+async fn bounded(work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::time::timeout(READ_LIMIT, work).await.map_err(|late| sqlx::Error::Io(late.into()))?
 }
 
 /// First in, first out, and nothing twice.
@@ -181,9 +187,9 @@ impl Control {
 
     async fn act_on(self: &Arc<Self>, news: &News) -> Result<()> {
         match news {
-            News::Sandbox(id) => self.read_again(id).await,
-            News::Sandboxes => self.read_all_again().await,
-            News::Hosts => self.mind_hosts().await,
+            News::Sandbox(id) => bounded(self.read_again(id)).await,
+            News::Sandboxes => bounded(self.read_all_again()).await,
+            News::Hosts => bounded(self.mind_hosts()).await,
             News::Strays => self.settle_strays().await,
             News::Erased => self.forget_erased().await,
             News::Collected(_) => Ok(self.store.sweep().await?),

@@ -89,6 +89,7 @@ impl Control {
 
     /// A sandbox that this host holds needs no query. One that does not exist is nowhere.
     pub async fn whereabouts(self: &Arc<Self>, id: &str) -> Result<Whereabouts> {
+        self.confirm_slot(id).await?;
         if let Some(slot) = self.slot(id) {
             return Ok(slot.read(|held| Whereabouts::of(&held.record)));
         }

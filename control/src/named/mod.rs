@@ -180,6 +180,7 @@ impl Control {
         check_labels(&request.labels)?;
         let source = self.find(caller, sandbox).await?;
         source.saved_disk()?;
+        source.ensure_not_stranded()?;
         if request.live {
             source.ensure_has_memory()?;
         }

@@ -184,6 +184,17 @@ impl Recorder {
         Ok(())
     }
 
+    /// A failover can put an older PostgreSQL database under a daemon that runs on.
+    async fn still_current(&self) -> Result<()> {
+        if Dialect::of(&self.database) == Dialect::Postgres
+            && let Some(theirs) = bucket_serial(&self.store).await?
+            && theirs > own_serial(&self.database).await?
+        {
+            refuse_old_database(&self.store, &self.database).await?;
+        }
+        Ok(())
+    }
+
     async fn write_outbox(&self, of_all: bool) -> Result<()> {
         let turn = &mut *self.turn.lock().await;
         // One pass in order, so that it ends however fast changes come.
@@ -201,7 +212,7 @@ impl Recorder {
                 continue;
             }
             let last = batch.last().cloned().filter(|_| batch.len() == BATCH as usize);
-            self.store.still_owner().await?;
+            tokio::try_join!(async { Ok(self.store.still_owner().await?) }, self.still_current())?;
             turn.doubtful.extend(batch);
             turn.doubtful.sort();
             turn.doubtful.dedup();

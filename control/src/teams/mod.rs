@@ -52,7 +52,7 @@ pub(crate) struct Teams {
 pub(crate) struct Before {
     state: State,
     degraded: bool,
-    /// Its host is back with it, which is no start.
+    /// It was interrupted by its host, so going on is no start.
     returning: bool,
 }
 

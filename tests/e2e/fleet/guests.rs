@@ -217,7 +217,9 @@ fn a_host_that_is_cut_off_from_the_database_loses_only_what_was_moved(site: &Sit
     b.until_state("x", "error");
     b.until_state("y", "error");
     assert_contains!(b.fails(125, &["exec", "x", "--", "true"]), "has not been heard from");
-    assert_contains!(b.fails(1, &["stop", "x"]), "force the stop");
+    for verb in [&["stop", "x"][..], &["snapshot", "take", "x"], &["snapshot", "save", "x", "old"]] {
+        assert_contains!(b.fails(1, verb), "has its last writes");
+    }
 
     b.ok(&["resume", "x"]);
     assert_eq!(b.sh("x", "cat f; echo moved > f; rm big; sync"), "saved");

@@ -15,7 +15,7 @@ use crate::disks::{BLOCK, MIB, Served};
 use crate::harness::{Host, eventually, files_under, noise, text};
 
 const NATIVE: (&str, &str) = ("SLIPWAY_HYPERVISOR", "none");
-const SHORT_LEASE: &str = "[fleet]\nlease = '6s'";
+const SHORT_LEASE: &str = "save_every = '1h'\n[fleet]\nlease = '6s'";
 
 #[test]
 fn a_host_that_would_not_work_with_the_others_is_refused() {
@@ -108,6 +108,7 @@ fn a_disk_has_one_writer_and_a_host_that_was_cut_off_keeps_its_last_writes() {
 
     a.cable.cut();
     b.until_sees(&a, "lost");
+    assert_contains!(b.fails(1, &["hosts", "drain", &a.id]), "has its last writes");
     assert_contains!(b.fails(1, &["disk", "rm", "d"]), "which is not up");
     b.ok(&["disk", "stop", "d"]);
     let heir = Served::start(&b, "d");
@@ -178,7 +179,7 @@ fn another_host_takes_over_what_a_dead_steward_did() {
     let settings = "collect_after = '1s'\n[keep]\nall = '1s'\nhourly = '1s'\ndaily = '1s'";
     let (a, b) = (
         site.storage(&format!("collect_after = '1h'\n{SHORT_LEASE}")),
-        site.storage(&format!("{settings}\n{SHORT_LEASE}")),
+        site.storage(&format!("{settings}\n[fleet]\nlease = '6s'")),
     );
     a.import_disk("erased", &noise("erased", MIB));
     a.ok(&["disk", "rm", "erased"]);
@@ -190,4 +191,16 @@ fn another_host_takes_over_what_a_dead_steward_did() {
     eventually("the packs are collected", || site.bucket.list("packs").is_empty());
     eventually("the history is thinned", || site.database.sql("SELECT COUNT(*) FROM snapshots") == "1");
     assert_eq!(text(&b.run(&["disk", "snapshot", "d"]).stderr), "");
+}
+
+#[test]
+fn a_database_that_goes_back_in_time_under_a_daemon_writes_no_record() {
+    let site = Site::new();
+    let host = site.storage("");
+    for name in ["a", "b", "c"] {
+        host.ok(&["disk", "create", name, "1M"]);
+    }
+    site.database.sql("UPDATE recovery SET serial = 1");
+    assert_contains!(host.fails(1, &["disk", "rm", "a"]), "older than the bucket");
+    assert_eq!(site.bucket.list("records/disks").len(), 3);
 }
