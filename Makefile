@@ -76,6 +76,7 @@ bench-jail:
 # A Debian package, and a bundle of the kernel and images, in target/dist.
 .PHONY: dist test-dist
 dist: build
+	scripts/install-prerequisites dist
 	scripts/build-dist target/release/slipway target/dist
 
 # Those two on a clean Debian with systemd and no network. It takes root, or sudo.

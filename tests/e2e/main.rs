@@ -10,6 +10,7 @@ mod dashboard;
 mod disks;
 mod editions;
 mod environments;
+mod fixture;
 mod fleet;
 mod guest;
 mod harness;
