@@ -8,6 +8,7 @@ use slipway_control::HostMemory;
 
 use super::{SANDBOXES, Work, end, greet};
 use crate::bench::report::Row;
+use crate::client::Call;
 use crate::{Error, Result};
 
 const IDLE: usize = 50;
@@ -60,6 +61,8 @@ impl Work {
         let crowded = || Error::Daemon("other sandboxes were starting at the same time".into());
         let new: Vec<PathBuf> = vmms().difference(&others).cloned().collect();
         let [vmm] = &new[..] else { return Err(crowded()) };
+        // What the start wrote reaches the disk, and is saved, before the count begins.
+        self.ours.client.post(&["sandboxes", &id, "snapshots"]).call().await?;
         let (settling, watch) = (SETTLING.as_secs(), WATCH.as_secs());
         // It prints only once the VMM's count is over too, since output wakes both.
         let line = format!(
