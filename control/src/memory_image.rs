@@ -23,7 +23,7 @@ const VERSION: u32 = 1;
 const HEADER: usize = 16;
 const RAM_START: u64 = 4 * MIB;
 const CHUNK: u64 = 4 * MIB;
-/// Copying more than this ahead of need costs more than the faults that it saves.
+/// A wake copies up to this much, so as to share all the other pages with the machines of its template.
 const FEW_CHANGES: u64 = 8 * MIB;
 
 /// The memory file that a machine was restored from, and the same in the store if it is there.
@@ -37,8 +37,10 @@ pub(crate) struct Base {
 
 pub(crate) struct MemoryImage {
     state: Vec<u8>,
-    pub(crate) memory: Arc<File>,
-    pub(crate) pages: Option<WorkingSet>,
+    memory: Arc<File>,
+    pages: Option<WorkingSet>,
+    /// If it differs little from the file that its machine was restored from: that file, and where they differ.
+    over: Option<(Arc<File>, Vec<Range<u64>>)>,
 }
 
 /// A machine's state and what it changed. Taking it is all that the machine has to stand still for.
@@ -95,14 +97,6 @@ fn without(ranges: Vec<Range<u64>>, taken: &[Range<u64>]) -> Vec<Range<u64>> {
     left
 }
 
-/// A guest that has written little since it was restored will write much the same pages when it wakes.
-fn foresee(usual: WorkingSet, changed: &[Range<u64>]) -> WorkingSet {
-    match changed.iter().map(|range| range.end - range.start).sum::<u64>() {
-        ..=FEW_CHANGES => WorkingSet { read: without(usual.read, changed), written: changed.to_vec() },
-        _ => usual,
-    }
-}
-
 fn chunks(ranges: Vec<Range<u64>>) -> impl Iterator<Item = Range<u64>> {
     let split = |range: Range<u64>| {
         range.clone().step_by(CHUNK as usize).map(move |at| at..range.end.min(at + CHUNK))
@@ -152,10 +146,17 @@ impl Capture {
                 }
             }
         }
-        let pages =
-            self.base.as_ref().and_then(|(base, changed)| Some(foresee(base.pages.clone()?, changed)));
+        let pages = self.base.as_ref().and_then(|(base, _)| base.pages.clone());
+        let is_little = |changed: &[Range<u64>]| {
+            changed.iter().map(|range| range.end - range.start).sum::<u64>() <= FEW_CHANGES
+        };
+        let over = self.base.as_ref().filter(|(_, changed)| is_little(changed));
+        let over = over.map(|(base, changed)| (base.memory.clone(), changed.clone()));
         let changes = self.base.and_then(|(base, changed)| Some((base.root?, changed)));
-        Ok(Captured { image: Arc::new(MemoryImage { state, memory: seal(self.memory)?, pages }), changes })
+        Ok(Captured {
+            image: Arc::new(MemoryImage { state, memory: seal(self.memory)?, pages, over }),
+            changes,
+        })
     }
 }
 
@@ -214,17 +215,33 @@ impl MemoryImage {
             file.write_all_at(&bytes, range.start - RAM_START).map_err(Error::Memory)
         });
         futures::stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(16).try_collect::<()>().await?;
-        Ok(Self { state, memory: seal(memory).map_err(Error::Memory)?, pages: None })
+        Ok(Self { state, memory: seal(memory).map_err(Error::Memory)?, pages: None, over: None })
     }
 
-    /// The state and the memory, for a restore.
-    pub(crate) fn files(&self) -> Result<(File, File)> {
-        let files = || {
-            let state = in_memory()?;
+    /// Runs it in an empty machine. `root` is where the store has it, if it does.
+    pub(crate) async fn restore(&self, machine: &Machine, root: Option<Root>) -> Result<Base> {
+        let begin = || {
+            let (state, memory) = (in_memory()?, self.memory.try_clone()?);
             state.write_all_at(&self.state, 0)?;
-            Ok((state, self.memory.try_clone()?))
+            Ok(match &self.over {
+                Some((base, changed)) => {
+                    (machine.restore_over(state, base.try_clone()?, memory, changed.clone()), base)
+                }
+                None => (machine.restore(state, memory), &self.memory),
+            })
         };
-        files().map_err(Error::Memory)
+        let (restored, mapped) = begin().map_err(Error::Memory)?;
+        let mut pages = self.pages.clone();
+        if let (Some(pages), Some((_, changed))) = (&mut pages, &self.over) {
+            *pages = WorkingSet {
+                read: without(std::mem::take(&mut pages.read), changed),
+                written: changed.clone(),
+            };
+        }
+        drop(pages.map(|pages| machine.prefault(pages)));
+        restored.await?;
+        // The copied ranges count as changed at the next save, so it is still right to lay that over `root`.
+        Ok(Base { memory: mapped.clone(), root, pages: self.pages.clone() })
     }
 
     /// What it takes of the host's memory.

@@ -12,7 +12,7 @@ use slipway_vmm::Shape;
 
 use crate::machines::Launched;
 use crate::memory::private_bytes;
-use crate::memory_image::{Base, Capture, Captured, MemoryImage};
+use crate::memory_image::{Capture, Captured, MemoryImage};
 use crate::units::format_size;
 use crate::{Control, Error, Guest, Refusal, Result, Sandbox, State, ids};
 
@@ -181,12 +181,7 @@ impl Control {
             }
         };
         let mut launched = self.launch().await?;
-        let (state, memory) = image.files()?;
-        let restored = launched.machine.restore(state, memory);
-        drop(image.pages.clone().map(|pages| launched.machine.prefault(pages)));
-        restored.await?;
-        launched.base =
-            Some(Base { memory: image.memory.clone(), root: saved.root, pages: image.pages.clone() });
+        launched.base = Some(image.restore(&launched.machine, saved.root).await?);
         launched.image = Some(image);
         Ok(launched)
     }

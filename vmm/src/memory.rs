@@ -81,9 +81,7 @@ impl Memory {
         }
         let memory = Self::new(size)?;
         for range in &data {
-            let (at, bytes) = memory.host_range(range).ok_or_else(|| {
-                Error::Damaged(format!("bytes {} to {} are not in its memory", range.start, range.end))
-            })?;
+            let (at, bytes) = memory.host_range(range).ok_or_else(|| outside(range))?;
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             // SAFETY: this replaces a part of our own mapping, which nothing uses yet.
             unsafe {
@@ -92,6 +90,16 @@ impl Memory {
             .during("mapping the memory file")?;
         }
         Ok(Self { backed: data, ..memory })
+    }
+
+    /// Copies ranges in from their places in a file, before anything uses the memory.
+    pub(crate) fn overwrite(&self, file: &File, ranges: &[Range<u64>]) -> Result<()> {
+        ranges.iter().try_for_each(|range| {
+            let (at, bytes) = self.host_range(range).ok_or_else(|| outside(range))?;
+            // SAFETY: the range is within our own mapping, which nothing uses yet.
+            let pages = unsafe { std::slice::from_raw_parts_mut(at.cast(), bytes) };
+            file.read_exact_at(pages, range.start).during("reading the changed memory")
+        })
     }
 
     pub(crate) fn ram(&self) -> Ram {
@@ -213,6 +221,10 @@ impl Memory {
     }
 }
 
+fn outside(range: &Range<u64>) -> Error {
+    Error::Damaged(format!("bytes {} to {} are not in its memory", range.start, range.end))
+}
+
 /// Gives the host back pages that the guest has no use for. They may read as anything afterwards.
 pub(crate) fn release(pages: VolatileSlice<'static>) {
     let at = pages.ptr_guard_mut().as_ptr();
@@ -283,6 +295,10 @@ mod tests {
         let (whole, all) = save(&second, Pages::All);
         let (changes, written) = save(&second, Pages::Changed);
         assert_eq!(written.changed, [PAGE..2 * PAGE, 9 * CHUNK..9 * CHUNK + PAGE]);
+        let over = Memory::restore(SIZE, &base, written.data.clone()).unwrap();
+        over.overwrite(&changes, &written.changed).unwrap();
+        assert_eq!([0, PAGE, 9 * CHUNK].map(|at| get(&over, at)), [1, 0, 2]);
+        assert_eq!(save(&over, Pages::Changed).1.changed, written.changed);
         for range in written.changed {
             let mut page = [0; PAGE as usize];
             changes.read_exact_at(&mut page, range.start).unwrap();

@@ -104,6 +104,8 @@ pub(crate) enum Request {
     WorkingSet,
     Prefault(WorkingSet),
     Jail,
+    /// With the state, an earlier memory file, and the file that has these ranges as they now are.
+    RestoreOver(Vec<Range<u64>>),
 }
 
 /// Which pages a save writes.

@@ -94,6 +94,17 @@ impl Machine {
         self.command(Request::Restore, vec![state.into(), memory.into()])
     }
 
+    /// As [`Machine::restore`], but it copies the `changed` ranges from `memory` and maps the rest from `base`.
+    pub fn restore_over(
+        &self,
+        state: File,
+        base: File,
+        memory: File,
+        changed: Vec<Range<u64>>,
+    ) -> Pending<()> {
+        self.command(Request::RestoreOver(changed), vec![state.into(), base.into(), memory.into()])
+    }
+
     /// Serves the guest's disk from a block store's link, or gives the attached disk a new link.
     pub fn attach_disk(&self, link: OwnedFd) -> Pending<()> {
         self.command(Request::AttachDisk, vec![link])

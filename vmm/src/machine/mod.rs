@@ -77,12 +77,14 @@ impl Vm {
     pub(crate) fn restore(
         around: Surroundings<'_>,
         [state, memory]: [File; 2],
+        changes: Option<(File, Vec<Range<u64>>)>,
         devices: &mut Devices,
     ) -> Result<Self> {
         let state: State = state::read(&state)?;
         state.shape.check()?;
         cpuid::check(&state.cpuid, &around.host.cpuid)?;
         let memory = Memory::restore(state.shape.memory_bytes(), &memory, state.data)?;
+        changes.map_or(Ok(()), |(file, ranges)| memory.overwrite(&file, &ranges))?;
         let vm = Self::build(around, state.shape, memory, state.cpuid, &state.bus)?;
 
         let tsc = state.vcpus.iter().map(Registers::tsc).max().unwrap_or_default();

@@ -191,7 +191,9 @@ impl<'a> Server<'a> {
         }
         let vm = self.vm.as_ref().ok_or(Error::NotStarted)?;
         match request {
-            Request::Boot(_) | Request::Restore | Request::Jail => return Err(Error::AlreadyStarted),
+            Request::Boot(_) | Request::Restore | Request::RestoreOver(_) | Request::Jail => {
+                return Err(Error::AlreadyStarted);
+            }
             Request::AttachDisk => {
                 let overlay = descriptors(passed).and_then(|[link]| self.devices.attach_disk(link))?;
                 jail::limit_files(vm.shape, overlay)?;
@@ -235,7 +237,11 @@ impl<'a> Server<'a> {
         let around = Surroundings { host: self.host, events: &self.events, console: self.console.clone() };
         let vm = match request {
             Request::Boot(shape) => Vm::boot(around, descriptors(passed)?, shape)?,
-            Request::Restore => Vm::restore(around, descriptors(passed)?, &mut self.devices)?,
+            Request::Restore => Vm::restore(around, descriptors(passed)?, None, &mut self.devices)?,
+            Request::RestoreOver(changed) => {
+                let [state, base, memory] = descriptors(passed)?;
+                Vm::restore(around, [state, base], Some((memory, changed)), &mut self.devices)?
+            }
             Request::Jail => return Ok(Reply::Jail(self.jail.report())),
             _ => return Err(Error::NotStarted),
         };
