@@ -72,6 +72,8 @@ impl Control {
             if self.leave_to_steward(News::Garbage { erased: garbage == Garbage::Erased }) {
                 continue;
             }
+            // Waiting for a check to end is no work to rest from.
+            drop(self.upkeep.collecting.lock().await);
             let began = Instant::now();
             if let Err(error) = self.collect(garbage).await {
                 self.metrics.failed_collections.inc();
