@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -42,7 +43,8 @@ pub(super) struct Keys {
     file: PathBuf,
     pub(super) encrypt_all: bool,
     master: OnceCell<Key>,
-    domains: Mutex<HashMap<Domain, Key>>,
+    /// All who want a key at once share one request.
+    domains: Mutex<HashMap<Domain, Arc<OnceCell<Key>>>>,
 }
 
 /// What to do about a domain that has no key.
@@ -89,9 +91,11 @@ impl Keys {
     }
 
     async fn domain(&self, domain: Domain, if_absent: IfAbsent) -> Result<Key> {
-        if let Some(key) = self.domains.lock().get(&domain) {
-            return Ok(*key);
-        }
+        let key = self.domains.lock().entry(domain).or_default().clone();
+        key.get_or_try_init(|| self.load_domain(domain, if_absent)).await.copied()
+    }
+
+    async fn load_domain(&self, domain: Domain, if_absent: IfAbsent) -> Result<Key> {
         let name = format!("keys/{domain}");
         let (master, wrapped) = tokio::try_join!(self.master(), self.bucket.get(&name))?;
         let wrapped = match wrapped {
@@ -100,9 +104,7 @@ impl Keys {
             None => self.bucket.create(&name, wrap(Some(master), &name, &random::<32>())).await?,
         };
         let key = unwrap(Some(master), &name, &wrapped).and_then(|key| key.try_into().map_err(|_| CUT_SHORT));
-        let key = key.map_err(|problem| Error::malformed(name, problem))?;
-        self.domains.lock().insert(domain, key);
-        Ok(key)
+        key.map_err(|problem| Error::malformed(name, problem))
     }
 }
 

@@ -117,6 +117,8 @@ impl ObjectStore for Faulty {
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
         self.admit(false).await?;
+        // As over a network, other requests can begin meanwhile.
+        tokio::task::yield_now().await;
         let mut result = self.objects.get_opts(path, options.clone()).await?;
         let mut bytes = self.objects.get_opts(path, options).await?.bytes().await?.to_vec();
         self.reads.fetch_add(1, Relaxed);

@@ -68,9 +68,10 @@ async fn a_cold_start_fetches_what_the_last_one_read_in_a_few_requests() {
         for &at in &wanted {
             assert_same(&guest.read(at, BLOCK).await, &model[at..at + BLOCK]);
         }
+        // The key, and at most two sets.
         let (requests, bytes) = faulty.take_reads();
         let read = (wanted.len() * BLOCK) as u64;
-        assert!(start == 0 || requests <= 4 && bytes < read * 5 / 4, "{requests} requests for {bytes} bytes");
+        assert!(start == 0 || requests <= 3 && bytes < read * 5 / 4, "{requests} requests for {bytes} bytes");
         volume.started();
         for save in 0..20 {
             let at = wanted[random.below(20)];
