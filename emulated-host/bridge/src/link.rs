@@ -16,8 +16,8 @@ use rustix::io::Errno;
 use rustix::net::Shutdown;
 use slipway_bridge::{HEADER, Request};
 
-const WINDOW: usize = 512 << 10;
-const CHUNK: usize = 64 << 10;
+const WINDOW: usize = 2 << 20;
+const CHUNK: usize = 256 << 10;
 const FRAME_HEADER: usize = 12;
 
 const OPEN: u32 = 0;

@@ -145,7 +145,7 @@ impl Upload {
         tokio::select! {
             biased;
             early = self.reader.frame() => Err(frame::Error::Unexpected(early?.0).into()),
-            written = self.writer.data(bytes) => written,
+            written = self.writer.gather(bytes) => written,
         }
     }
 

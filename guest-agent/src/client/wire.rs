@@ -107,6 +107,16 @@ impl Writer {
         Ok(())
     }
 
+    /// As `data`, but small pieces wait for more or for `end`, so that the guest is woken less often.
+    pub(super) async fn gather(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        if self.pending.len() + bytes.len() >= MAX_DATA {
+            return self.data(bytes).await;
+        }
+        self.pending.extend(frame::header(Kind::Data, bytes.len()));
+        self.pending.extend_from_slice(bytes);
+        Ok(())
+    }
+
     pub(super) async fn end(&mut self) -> Result<(), Error> {
         self.pending.extend(frame::header(Kind::End, 0));
         self.flush().await
