@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use slipway_bridge::{PLAN, Plan, UPLINK_ADDRESS, UPLINK_DNS, UPLINK_GATEWAY, UPLINK_NETWORK, UPLINK_PREFIX};
 use slipway_images::Emulator;
@@ -47,11 +48,27 @@ pub(crate) fn plan(config: &Config, emulator: &Emulator, layout: &Layout) -> Res
         file_servers.push((tag.into(), file_server(emulator, &mount.path, *access)));
     }
     let mut qemu = words(&emulator.qemu, &options);
-    qemu.extend(["-append".into(), KERNEL_ARGUMENTS.into()]);
+    qemu.extend(["-append".into(), format!("tsc_early_khz={} {KERNEL_ARGUMENTS}", tsc_khz()).into()]);
     qemu.extend(["-kernel".into(), emulator.vmlinux.clone().into()]);
     qemu.extend(["-initrd".into(), emulator.initramfs.clone().into()]);
     let ends_with_process = (!config.outlives_caller).then(std::process::id);
     Ok(Plan { qemu, file_servers, ends_with_process, temporary_home: None })
+}
+
+/// The rate of this machine's time stamp counter, which the emulated CPU shares. The kernel's own first measurement
+/// can be 500 ppm off, and KVM keeps that one: it then refuses memory that another emulated host saved.
+#[expect(unsafe_code, reason = "reads the time stamp counter")]
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 CPU has the instruction.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    let reading = || {
+        let tries = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
+        tries.min_by_key(|(before, _, after)| after.abs_diff(*before)).expect("there are tries")
+    };
+    let (first, began, _) = reading();
+    std::thread::sleep(Duration::from_millis(20));
+    let (last, ended, _) = reading();
+    u128::from(last.abs_diff(first)) * 1_000_000 / (ended - began).as_nanos()
 }
 
 fn file_server(emulator: &Emulator, folder: &Path, access: Access) -> Vec<OsString> {
