@@ -17,7 +17,7 @@ test:
 lint:
 	scripts/install-prerequisites lint
 	cargo fmt --all --check
-	cargo clippy --release --workspace --all-targets -- -D warnings
+	cargo clippy --release --workspace --all-targets --bench '*' -- -D warnings
 	target/tools/python/bin/ruff check tests/sdk tests/dashboard
 	target/tools/python/bin/ruff format --check tests/sdk tests/dashboard
 	cd api/dashboard && biome ci --error-on-warnings && tsc
