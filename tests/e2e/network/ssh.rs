@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{BASE, WORLD};
 use crate::assert_contains;
-use crate::harness::{noise, text};
+use crate::harness::{Host, noise, text};
 
 #[test]
 fn ssh_scp_and_rsync_work_through_the_printed_entry() {
@@ -24,10 +24,10 @@ fn ssh_scp_and_rsync_work_through_the_printed_entry() {
     assert_eq!(BASE.sh("sort .ssh/authorized_keys | uniq -d"), "");
 }
 
-/// It is here because this home has `base` already.
+/// A guest of four vCPUs would take most of the CPU that the other tests here share.
 #[test]
 fn boats_client_creates_a_default_sandbox_and_logs_in() {
-    crate::sdk::pytest(&WORLD.host, "defaults");
+    crate::sdk::pytest(&Host::new(""), "defaults");
 }
 
 #[test]
