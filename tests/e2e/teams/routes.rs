@@ -142,7 +142,11 @@ fn no_route_lets_the_wrong_caller_through() {
                     (_, true) => status == 403 || status == 404,
                     // It repeats the paths that this caller tried, and must show nobody else's.
                     _ if template == "/audit" => !reply.contains("routes-ada"),
-                    _ => status >= 400 || targets.iter().all(|(_, value)| !reply.contains(value.as_str())),
+                    // A host is nobody's, and the daemon's status names the one that answered.
+                    _ => {
+                        let mut owned = targets.iter().filter(|(name, _)| *name != "hostId");
+                        status >= 400 || owned.all(|(_, value)| !reply.contains(value.as_str()))
+                    }
                 });
             }
         }
