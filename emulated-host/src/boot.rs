@@ -56,7 +56,7 @@ pub(crate) fn plan(config: &Config, emulator: &Emulator, layout: &Layout) -> Res
 }
 
 /// The rate of this machine's time stamp counter, which the emulated CPU shares. The kernel's own first measurement
-/// can be 500 ppm off, and KVM keeps that one: it then refuses memory that another emulated host saved.
+/// can be 500 ppm off, and KVM keeps that one: guests' timers then stall, and saved memory is refused.
 #[expect(unsafe_code, reason = "reads the time stamp counter")]
 fn tsc_khz() -> u128 {
     // SAFETY: every x86-64 CPU has the instruction.
@@ -128,4 +128,14 @@ pub(crate) fn last_words(folder: &Path) -> String {
         words.extend(lines[lines.len().saturating_sub(30)..].iter().flat_map(|line| ["\n", line]));
     }
     words
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn two_hosts_are_told_rates_that_kvm_takes_for_the_same() {
+        const TOLERANCE_PPM: u128 = 250;
+        let (first, second) = (super::tsc_khz(), super::tsc_khz());
+        assert!(first > 0 && first.abs_diff(second) * 1_000_000 / first < TOLERANCE_PPM, "{first}, {second}");
+    }
 }
