@@ -6,9 +6,11 @@ use super::{SUNK, UNSAVED_MIB, WORLD};
 use crate::harness::{eventually, text};
 use crate::history::{history, newest, pull, take};
 
-/// Setting memory aside takes no time, where filling it would. What is given back is for the other floods.
-const EXHAUST_MEMORY: &str = "echo 1000 >/proc/sys/vm/nr_hugepages; tail /dev/zero; echo $?
-    echo $(($(cat /proc/sys/vm/nr_hugepages) - 60)) >/proc/sys/vm/nr_hugepages";
+/// Setting memory aside takes no time, where filling it would. `tail` is left enough that its death makes room for
+/// the shell. What is given back afterwards is for the other floods.
+const EXHAUST_MEMORY: &str = "aside=/proc/sys/vm/nr_hugepages; echo 1000 >$aside; read -r all <$aside
+    echo $((all - 16)) >$aside; (echo 1000 >/proc/self/oom_score_adj; exec tail /dev/zero); echo $?
+    echo $((all - 60)) >$aside";
 /// It lowers its command's limit to reach it sooner. The processes stay.
 const EXHAUST_PROCESSES: &str = r#"echo 30 >/sys/fs/cgroup/$(cut -d: -f3 /proc/self/cgroup)/pids.max
     exec perl -e 'while (defined(my $child = fork)) { sleep if !$child } print $!'"#;
@@ -16,7 +18,7 @@ const EXHAUST_PROCESSES: &str = r#"echo 30 >/sys/fs/cgroup/$(cut -d: -f3 /proc/s
 const FLOODS: &str = "echo last >/note; echo 48000000 >/proc/sys/vm/dirty_bytes
     nice -19 cat /dev/zero >/dev/tcp/host.slipway.internal/$SINK &
     nice -19 yes flood >/dev/ttyS0 &
-    nice -19 sh -c 'while :; do tail /dev/zero; done' &
+    nice -19 sh -c 'while :; do (echo 1000 >/proc/self/oom_score_adj; exec tail /dev/zero); done' &
     cat /dev/zero >/flood &";
 
 #[test]
