@@ -9,6 +9,7 @@
 //! codes, an origin or image, an environment, a wallet. A statement that clears out many rows is a
 //! [`Dialect::sweep`], which waits for none.
 
+mod keepalive;
 mod moving;
 mod postgres;
 mod probe;

@@ -6,10 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
+use sqlx::postgres::PgConnectOptions;
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, Connection, Executor};
 use url::Url;
 
-use super::{lock, schema};
+use super::{keepalive, lock, schema};
 use crate::{Config, Error, Result};
 
 const CONNECTIONS: u32 = 8;
@@ -95,13 +96,20 @@ impl fmt::Debug for DatabaseUrl {
 pub(super) async fn connect(url: &DatabaseUrl, host: &str) -> Result<AnyPool> {
     let own = url.for_host(host);
     url.dial(&own).await?.close().await?;
+    let server: PgConnectOptions = own.as_str().parse()?;
     // One connection always stays, by which `Exclusive` knows that a daemon is there.
     let pool = AnyPoolOptions::new()
         .min_connections(1)
         .max_connections(CONNECTIONS)
         .max_lifetime(None)
         .acquire_timeout(PATIENCE)
-        .after_connect(|connection, _| Box::pin(async { connection.execute(SESSION).await.map(drop) }));
+        .after_connect(move |connection, _| {
+            let server = server.clone();
+            Box::pin(async move {
+                keepalive::cover(&server).await?;
+                connection.execute(SESSION).await.map(drop)
+            })
+        });
     pool.connect(own.as_str()).await.map_err(|source| url.unreachable(source))
 }
 
