@@ -49,7 +49,11 @@ impl Control {
         let query = async { Ok(sqlx::query("SELECT 1").execute(&self.database).await.map(drop)?) };
         let database = self.probes.database.check("database", query).await;
         let problem = self.closing.load(Ordering::SeqCst).then(|| "it is stopping".into());
-        vec![Check { name: "daemon", problem }, database]
+        let lease = self.holds_lease().map(|held| Check {
+            name: "lease",
+            problem: (!held).then(|| "it has run out, so other hosts may take its sandboxes".into()),
+        });
+        [Check { name: "daemon", problem }, database].into_iter().chain(lease).collect()
     }
 
     /// That, and what it takes to keep disks safe.

@@ -1,6 +1,7 @@
 //! The `hosts` table: reading it, and what an operator may change in it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -113,15 +114,26 @@ pub(super) fn own_name() -> String {
 impl Control {
     /// Brings this host's view of the others up to date. A steward takes over from whoever has gone.
     pub(super) async fn read_hosts(&self) -> Result<Vec<HostInfo>> {
-        let fleet = self.member_of();
+        let began = Instant::now();
         let hosts = read(&mut *self.database.acquire().await?).await?;
-        let before = fleet.hosts.send_replace(hosts.clone());
+        self.learn_hosts(&hosts, began);
+        Ok(hosts)
+    }
+
+    /// A slow read never replaces one that began after it.
+    fn learn_hosts(&self, hosts: &[HostInfo], as_of: Instant) {
+        let fleet = self.member_of();
+        let mut known_as_of = fleet.hosts_as_of.lock();
+        if as_of < *known_as_of {
+            return;
+        }
+        *known_as_of = as_of;
+        let before = fleet.hosts.send_replace(hosts.into());
         let is_up = |id: &str| hosts.iter().any(|host| host.id == id && host.state == HostState::Up);
         let one_left = before.iter().any(|host| host.state == HostState::Up && !is_up(&host.id));
-        if steward(&hosts) == Some(&self.host) && (one_left || steward(&before) != Some(&self.host)) {
+        if steward(hosts) == Some(&self.host) && (one_left || steward(&before) != Some(&self.host)) {
             self.hear(News::TakeOver);
         }
-        Ok(hosts)
     }
 
     pub(super) fn known_host<T>(&self, id: &str, read: impl FnOnce(&HostInfo) -> T) -> Option<T> {
@@ -244,5 +256,22 @@ impl Control {
         self.upkeep.expect(Garbage::Erased);
         self.tell_all(News::Hosts);
         Ok(host)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::database::Dialect;
+    use crate::testing::Site;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    async fn a_slow_read_of_the_hosts_does_not_undo_a_later_one() {
+        let site = Site::new(Dialect::Postgres);
+        let [first, second] = site.pair("").await;
+        let (began, earlier) = (Instant::now(), first.read_hosts().await.unwrap());
+        first.set_draining(&first.operator().await, &second.host, true).await.unwrap();
+        first.learn_hosts(&earlier, began);
+        assert_eq!(first.known_host(&second.host, |host| host.draining), Some(true));
     }
 }

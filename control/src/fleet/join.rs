@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slipway_blockstore::{ErrorKind, Store};
 use sqlx::{AnyPool, AssertSqlSafe};
@@ -140,6 +140,8 @@ impl Joining {
             member,
             links,
             hosts: Default::default(),
+            hosts_as_of: Instant::now().into(),
+            renewed_at: Instant::now().into(),
             steady_since: Default::default(),
             leaving: Default::default(),
             watched: Default::default(),

@@ -87,7 +87,13 @@ impl Control {
             // It was removed while it was away.
             fleet.member.enrol(&self.database).await?;
         }
+        *fleet.renewed_at.lock() = Instant::now();
         Ok(())
+    }
+
+    /// `None` for a host that is in no fleet.
+    pub(crate) fn holds_lease(&self) -> Option<bool> {
+        self.fleet.as_ref().map(|fleet| fleet.renewed_at.lock().elapsed() <= fleet.member.lease)
     }
 
     /// Whether this host has been able to see renewals for a whole lease. After an outage of the database
@@ -109,5 +115,34 @@ impl Control {
         if !matches!(timeout(FAREWELL, leave.execute(&self.database)).await, Ok(Ok(_))) {
             tracing::warn!("the database was not told that this host has stopped, so it will show as lost");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sqlx::Executor;
+
+    use super::*;
+    use crate::database::Dialect;
+    use crate::testing::Site;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    async fn a_host_is_not_ready_while_its_lease_has_lapsed() {
+        Site::run(Dialect::Postgres, async |site| {
+            let control = Control::open(site.config("fleet.lease = '4s'")).await.unwrap();
+            let until_failing = async |names: &[&str]| loop {
+                let checks = control.readiness().await.into_iter();
+                if checks.filter(|check| check.problem.is_some()).map(|check| check.name).eq(names.to_vec()) {
+                    break;
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            };
+            let mut in_the_way = control.database.begin().await.unwrap();
+            in_the_way.execute("SELECT 1 FROM hosts FOR UPDATE").await.unwrap();
+            until_failing(&["lease"]).await;
+            drop(in_the_way);
+            until_failing(&[]).await;
+        })
+        .await;
     }
 }

@@ -63,6 +63,9 @@ pub(crate) struct Fleet {
     links: link::Links,
     /// Every host, by id, as last read.
     hosts: watch::Sender<Vec<HostInfo>>,
+    /// When that read began.
+    hosts_as_of: Mutex<Instant>,
+    renewed_at: Mutex<Instant>,
     /// Since when this host has renewed its lease without a break.
     steady_since: Mutex<Option<Instant>>,
     /// The daemon is ending, and holds nothing.

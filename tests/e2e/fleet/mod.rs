@@ -7,7 +7,7 @@ use std::io::Read;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
-use slipway_rig::TestBucket;
+use slipway_rig::{Receiver, TestBucket};
 
 use self::site::Site;
 use crate::assert_contains;
@@ -191,6 +191,20 @@ fn another_host_takes_over_what_a_dead_steward_did() {
     eventually("the packs are collected", || site.bucket.list("packs").is_empty());
     eventually("the history is thinned", || site.database.sql("SELECT COUNT(*) FROM snapshots") == "1");
     assert_eq!(text(&b.run(&["disk", "snapshot", "d"]).stderr), "");
+}
+
+#[test]
+fn what_a_dead_host_had_yet_to_deliver_is_sent_by_another() {
+    let (site, receiver) = (Site::new(), Receiver::start(200));
+    let settings = format!("{SHORT_LEASE}\n[network]\nopen = ['127.0.0.1:{}']", receiver.port);
+    let (a, _heir) = (site.storage(&settings), site.storage(&settings));
+    a.ok(&["webhook", "create", &format!("http://127.0.0.1:{}/", receiver.port)]);
+    a.kill_daemon();
+    site.database.sql(
+        "INSERT INTO deliveries (id, webhook, event, body, attempts, due_at) \
+         SELECT 'queued', id, 'sandbox.error', '{}', 0, 0 FROM webhooks",
+    );
+    assert_eq!(receiver.wait_for("sandbox.error", 200).headers["x-ascii-delivery"], "queued");
 }
 
 #[test]
