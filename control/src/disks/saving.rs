@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use slipway_blockstore::{Root, SaveOptions, Saved, Volume};
+use sqlx::AssertSqlSafe;
 
 use super::Disk;
-use crate::database::now;
+use crate::database::{Dialect, now};
 use crate::upkeep::Garbage;
 use crate::{Caller, Control, Error, Page, Paging, Result, Snapshot, catalog, describe};
 
@@ -51,12 +52,22 @@ impl Control {
         let asked_at = now();
         self.headroom.make_room();
         let saved = volume.save(reason.terms().1).await.inspect_err(|_| self.upkeep.expect(Garbage::Aged))?;
-        let snapshot = match saved.changed() || reason == Reason::Taken {
+        let is_news =
+            saved.changed() || reason == Reason::Taken || self.has_other_root(disk, saved.root()).await?;
+        let snapshot = match is_news {
             true => Some(self.record_snapshot(disk, Some((&saved, volume.base())), reason, asked_at).await?),
             false => None,
         };
         saved.committed().await?;
         Ok(snapshot)
+    }
+
+    /// A commit whose answer was lost leaves the row ahead of the volume's base, and later writes may undo it.
+    async fn has_other_root(&self, disk: &Disk, root: Root) -> Result<bool> {
+        let after_commits = Dialect::of(&self.database).pick("", " FOR SHARE");
+        let find = format!("SELECT root FROM disks WHERE id = $1 AND epoch = $2{after_commits}");
+        let find = sqlx::query_scalar::<_, String>(AssertSqlSafe(find)).bind(&disk.id).bind(disk.epoch);
+        Ok(find.fetch_optional(&self.database).await?.is_some_and(|known| known != root.to_string()))
     }
 
     /// Commits a save with the root that it lies over, or else the root that the disk has, as its newest snapshot.
@@ -171,5 +182,26 @@ impl Control {
         paging: &Paging,
     ) -> Result<Page<Snapshot>> {
         self.history_of(&self.find_disk(caller, name).await?.id, paging).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Site, on_both};
+
+    on_both!(a_save_that_changes_nothing_undoes_a_commit_whose_answer_was_lost);
+
+    async fn a_save_that_changes_nothing_undoes_a_commit_whose_answer_was_lost(site: Site) {
+        let control = Control::open(site.config("")).await.unwrap();
+        let caller = control.operator().await;
+        let disk = control.create_disk(&caller, "d", 4096).await.unwrap();
+        let volume = control.store.volume(&disk.volume(), disk.domain, disk.root).await.unwrap();
+        assert!(control.save_disk(&disk, &volume, Reason::Minute).await.unwrap().is_none());
+
+        let unheard = sqlx::query("UPDATE disks SET root = $1").bind(Root::empty(8192).unwrap().to_string());
+        unheard.execute(&control.database).await.unwrap();
+        control.save_disk(&disk, &volume, Reason::Minute).await.unwrap();
+        assert_eq!(control.find_disk(&caller, "d").await.unwrap().root, disk.root);
     }
 }
