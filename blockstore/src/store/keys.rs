@@ -76,6 +76,11 @@ impl Keys {
         unwrap(Some(&key), CHECK, &check).map(|_| key).map_err(|_| Error::WrongKey(self.file.clone()))
     }
 
+    /// Whether the bucket has ever been given one.
+    pub(super) async fn has_master(&self) -> Result<bool> {
+        Ok(self.bucket.size(CHECK).await?.is_some())
+    }
+
     /// The key of small objects, if they are encrypted.
     pub(super) async fn for_records(&self) -> Result<Option<&Key>> {
         Ok(if self.encrypt_all { Some(self.master().await?) } else { None })

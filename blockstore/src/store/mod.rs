@@ -143,6 +143,7 @@ impl Store {
     pub async fn open(config: Config, catalog: Arc<dyn Catalog>) -> Result<Self> {
         let store = Self::load(config, catalog).await?;
         store.claim().await?;
+        store.disown_former_overlays().await?;
         Ok(store)
     }
 
@@ -202,14 +203,8 @@ impl std::fmt::Debug for Store {
 fn prepare(folder: &Path) -> Result<HostId> {
     const MAGIC: &Magic = b"SWHOST";
     let path = folder.join("host");
-    match fs::read(&path) {
-        Ok(bytes) => {
-            let (id, _) =
-                format::decode(MAGIC, &bytes).map_err(|problem| Error::malformed(path.display(), problem))?;
-            return Ok(HostId(id));
-        }
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-        Err(error) => return Err(Error::file("reading", &path)(error)),
+    if let Some(id) = read_mark(MAGIC, &path)? {
+        return Ok(HostId(id));
     }
     for name in ["cache", "index", "overlays"] {
         let path = folder.join(name);
@@ -223,6 +218,17 @@ fn prepare(folder: &Path) -> Result<HostId> {
     publish(&path, &format::encode(MAGIC, &id)).map_err(Error::file("writing", &path))?;
     sync_parent(folder).map_err(Error::file("syncing the parent of", folder))?;
     Ok(HostId(id))
+}
+
+/// The checked value in a file, if there is such a file.
+fn read_mark<T: serde::de::DeserializeOwned>(magic: &Magic, path: &Path) -> Result<Option<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.map_err(Error::file("reading", path))?,
+    };
+    let (value, _) =
+        format::decode(magic, &bytes).map_err(|problem| Error::malformed(path.display(), problem))?;
+    Ok(Some(value))
 }
 
 /// Makes a private, read-only file, whole and durable. It never replaces one.

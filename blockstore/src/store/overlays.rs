@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
 use parking_lot::Mutex;
@@ -88,6 +88,20 @@ impl Overlays {
             Err(TryLockError::Error(error)) => Err(error),
         };
         settled.map_err(Error::file("syncing", &self.path(volume, layer)))
+    }
+
+    /// Moves every layer to a folder beside this one, where nothing looks for it. No volume may be open.
+    pub(super) fn move_to(&self, aside: &Path) -> Result<()> {
+        let all = std::mem::take(&mut *self.layers.lock());
+        for (volume, layers) in &all {
+            std::fs::create_dir_all(aside).map_err(Error::file("making", aside))?;
+            for path in layers.iter().map(|&layer| self.path(volume, layer)) {
+                let moved = std::fs::rename(&path, aside.join(path.file_name().unwrap_or_default()));
+                moved.map_err(Error::file("setting aside", &path))?;
+            }
+            tracing::warn!(disk = volume, to = %aside.display(), "set aside writes from before a restore");
+        }
+        self.sync_names().map_err(Error::file("syncing", &self.path))
     }
 
     /// Removes the layers up to `through`.

@@ -10,11 +10,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::keys::{IfAbsent, Keys, is_encrypted, unwrap, wrap};
 use super::packs::{object_name, parse_object_name};
-use super::{Bucket, Catalog, Config, PackInfo, Store, Ticket, Workers};
+use super::{Bucket, Catalog, Config, PackInfo, Store, Ticket, Workers, blocking, publish, read_mark};
 use crate::format::ids::random;
 use crate::format::pack::Layout;
+use crate::format::{self, Magic};
 use crate::{Error, ErrorKind, PackId, Result, Root};
 
+const CATALOG_MAGIC: &Magic = b"SWCATL";
 const REMEDY: &str = "use another bucket, or take this one over with a restore";
 /// In place of an owner, before the location that a store was moved to.
 const MOVED: &str = "moved to ";
@@ -104,6 +106,28 @@ impl Store {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Overlays lie over roots that their catalog named. A catalog that was restored on another host may name older
+    /// ones, and use the same volumes' ids again.
+    pub(super) async fn disown_former_overlays(&self) -> Result<()> {
+        let (path, identity) = (self.0.config.folder.join("catalog"), self.identity().await?);
+        let former: Option<String> = read_mark(CATALOG_MAGIC, &path)?;
+        match &former {
+            Some(former) if *former == identity => return Ok(()),
+            // Not for a database that was named by mistake while the bucket is away.
+            Some(_) => self.verify_owner().await?,
+            None => {}
+        }
+        let store = self.clone();
+        blocking(move || {
+            if let Some(former) = former {
+                store.0.overlays.move_to(&path.with_file_name(format!("before-restore-{former}")))?;
+                std::fs::remove_file(&path).map_err(Error::file("removing", &path))?;
+            }
+            publish(&path, &format::encode(CATALOG_MAGIC, &identity)).map_err(Error::file("writing", &path))
+        })
+        .await
     }
 
     /// Fails, having changed nothing, unless the bucket holds a store and the key is its key. Gives its term.
@@ -204,6 +228,9 @@ impl Store {
         let keys = Keys::new(bucket.clone(), self.0.config.key_file.clone(), self.0.config.encrypt);
         if owner(&bucket, &keys).await?.is_some_and(|(_, owner)| owner != identity.as_bytes()) {
             return Err(Error::NotOwner("the destination already holds another store".into()));
+        }
+        if self.0.keys.has_master().await? {
+            bucket.master_key(&self.0.config.key_file).await?;
         }
         let there: HashMap<_, _> = bucket.list("packs").await?.into_iter().collect();
         let packs: Vec<_> = self.list_packs(None).await?.into_iter().filter(|pack| !pack.condemned).collect();

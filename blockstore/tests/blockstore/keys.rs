@@ -52,6 +52,43 @@ async fn a_remote_bucket_and_its_key_are_enough_and_the_bucket_alone_shows_nothi
 }
 
 #[tokio::test]
+async fn a_restore_elsewhere_makes_a_host_set_its_unsaved_writes_aside() {
+    let mut home = Home::new().await;
+    let root = home.import(&noise(1, MIB)).await;
+    let (volume, guest) = home.attach("disk", root).await;
+    guest.write(0, &noise(2, BLOCK)).await;
+    drop((volume, guest));
+    assert!(matches!(Store::open(home.config.clone(), fresh()).await, Err(Error::NotOwner(_))));
+    home.restart().await;
+    assert_eq!(home.store.volumes(), ["disk"]);
+
+    let elsewhere = tempfile::tempdir().unwrap();
+    home.catalog = fresh();
+    Store::restore(config(elsewhere.path(), home.config.bucket.clone()), home.catalog.clone()).await.unwrap();
+    home.restart().await;
+    assert_eq!(home.store.volumes(), [""; 0]);
+    let is_aside = |path: &std::path::PathBuf| path.to_str().unwrap().contains("/before-restore-");
+    let aside = home.files("store").into_iter().find(is_aside).unwrap();
+    assert!(contains(&std::fs::read(aside).unwrap(), &noise(2, BLOCK)));
+
+    let (volume, guest) = home.attach("disk", root).await;
+    guest.write(0, &noise(3, BLOCK)).await;
+    drop((volume, guest));
+    home.restart().await;
+    assert_eq!(home.store.volumes(), ["disk"]);
+}
+
+#[tokio::test]
+async fn a_store_that_moves_to_a_folder_still_knows_its_key() {
+    let home = Home::with(Some(Faulty::remote().1), |_| {}).await;
+    home.import(&noise(1, BLOCK)).await;
+    let (folder, other) = (home.folder.path().join("moved"), home.folder.path().join("other-key"));
+    home.store.copy_to(Bucket::folder(&folder).unwrap(), |_, _| {}).await.unwrap();
+    std::fs::write(&other, "ab".repeat(32)).unwrap();
+    assert!(matches!(Bucket::folder(&folder).unwrap().verify_key(&other).await, Err(Error::WrongKey(_))));
+}
+
+#[tokio::test]
 async fn a_secret_domain_is_encrypted_in_a_plain_folder_and_stays_out_of_the_cache() {
     let home = Home::new().await;
     let mut memory = noise(1, MIB);
