@@ -9,7 +9,7 @@ use crate::figures::Target::{self, AtLeast, AtMost};
 use crate::figures::{compare, quantile, rounds, seconds};
 use crate::rig::{BLOCK, GIB, MIB, Rig, Server, noise, output, scatter, settle};
 
-const QEMU: &str = "qemu-nbd";
+pub(crate) const QEMU: &str = "qemu-nbd";
 const RANDOM_READS: &str = "--rw=randread --bs=4k --iodepth=32 --time_based --runtime=2";
 
 struct Run {
@@ -23,7 +23,7 @@ const MEBIBYTES: (&str, fn(&Run) -> f64) = ("MiB/s", |run| run.per_second);
 const CPU: (&str, fn(&Run) -> f64) = ("µs", |run| run.cpu);
 
 /// The disk `base`, and `base.raw`.
-fn with_base() -> Rig {
+pub(crate) fn with_base() -> Rig {
     let rig = Rig::new();
     let mut file = std::fs::File::create(rig.path("base.raw")).unwrap();
     (0..GIB / MIB).for_each(|part| file.write_all(&noise(&part.to_string(), MIB)).unwrap());
@@ -32,7 +32,7 @@ fn with_base() -> Rig {
 }
 
 /// A new fork of the base: ours for contender 0, and otherwise qemu's.
-fn fork(rig: &Rig, who: usize, name: &str) -> Server {
+pub(crate) fn fork(rig: &Rig, who: usize, name: &str) -> Server {
     if who == 0 {
         rig.slipway(&["disk", "fork", "base", name]);
         return rig.serve(name);
@@ -54,14 +54,14 @@ fn fio(rig: &Rig, server: &Server, job: &str) -> Run {
     Run { per_second: total("iops"), cpu: cpu * 1e6 / total("total_ios") }
 }
 
-fn warm(rig: &Rig, server: Server) -> Server {
+pub(crate) fn warm(rig: &Rig, server: Server) -> Server {
     fio(rig, &server, "--rw=read --bs=1m --iodepth=8");
     settle();
     server
 }
 
 /// So that the end of serving has nothing to save.
-fn discard(rig: &Rig, server: &Server) {
+pub(crate) fn discard(rig: &Rig, server: &Server) {
     output(&mut rig.tool("qemu-io", &["-f", "raw", "-c", "discard 0 1G", &server.uri()]));
 }
 

@@ -11,14 +11,16 @@ mod io;
 mod nbd;
 mod rig;
 mod scale;
+mod shares;
 
 type Part = (&'static str, fn());
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("read", io::reads),
     ("write", io::writes),
     ("depth", io::depth),
     ("latency", io::latency),
+    ("shares", shares::shares),
     ("import", backup::import),
     ("snapshot", backup::snapshot),
     ("install", backup::install),

@@ -19,23 +19,31 @@ fn fill(rig: &Rig, name: &str, size: usize, data: usize) {
     crate::import::stream(&rig.json(&["connect"]), name, size as u64, (0..pieces).map(piece));
 }
 
+/// The daemon's peak so far, and that of its anonymous memory during `work`.
+fn peaks(rig: &Rig, work: impl FnOnce() + Send) -> [f64; 2] {
+    let (daemon, mut anonymous) = (rig.daemon(), 0.0_f64);
+    std::thread::scope(|scope| {
+        let work = scope.spawn(work);
+        while !work.is_finished() {
+            anonymous = anonymous.max(rig::memory(daemon, "RssAnon"));
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    });
+    [rig::memory(daemon, "VmHWM"), anonymous]
+}
+
 pub(crate) fn size() {
     let rig = Rig::new();
     // Or opening the large disk would hydrate 20 GiB onto the host's.
     std::fs::create_dir(rig.path("home")).unwrap();
     std::fs::write(rig.path("home/config.toml"), "cache_size = '4G'").unwrap();
-    let peak = || [rig::memory(rig.daemon(), "VmHWM")];
-    fill(&rig, "small", GIB, GIB);
-    fill(&rig, "other", GIB, GIB);
-    let at_first = peak();
-    fill(&rig, "large", 251 * GIB, 20 * GIB);
-    compare(
-        "The daemon's peak memory, importing up to 22 GiB",
-        &peak(),
-        ("up to 2 GiB", &at_first),
-        ("MiB", |mib| *mib),
-        Target::None,
-    );
+    let at_first = peaks(&rig, || ["small", "other"].into_iter().for_each(|name| fill(&rig, name, GIB, GIB)));
+    let later = peaks(&rig, || fill(&rig, "large", 251 * GIB, 20 * GIB));
+    for (kind, work) in
+        ["The daemon's peak memory, importing up to 22 GiB", "without mapped files"].iter().enumerate()
+    {
+        compare(work, &[later[kind]], ("up to 2 GiB", &[at_first[kind]]), ("MiB", |mib| *mib), Target::None);
+    }
 
     let [large, small] = rounds(|who, round| {
         settle();

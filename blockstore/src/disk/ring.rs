@@ -4,6 +4,9 @@
 //!
 //! On ext4 and FUSE the kernel hands every buffered write to a worker thread, which costs more than a small write
 //! does. So those are made here and now, for as long as they return promptly.
+//!
+//! A device serves requests about in the order in which they came, so whoever queues most gets most. Each disk
+//! therefore has only a window of reads in the kernel. Writes need none: the kernel makes a file's one at a time.
 
 #![expect(unsafe_code, reason = "the kernel is given pointers")]
 
@@ -31,6 +34,8 @@ const DIRECT_BYTES: u64 = 256 << 10;
 /// times as long as it took, so that this thread is seldom held up.
 const SLOW: Duration = Duration::from_millis(2);
 const REST: u32 = 16;
+/// The bytes of reads that the kernel may have before the next one waits. A small read counts as a 32nd.
+const READ_WINDOW: u64 = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {
@@ -49,6 +54,27 @@ pub(super) struct Operation<T> {
     pub(super) job: T,
 }
 
+impl<T> Operation<T> {
+    /// How much of the window it takes.
+    fn weight(&self) -> u64 {
+        if matches!(self.action, Action::Read) { self.buffers.len().max(READ_WINDOW / 32) } else { 0 }
+    }
+}
+
+/// What the kernel has been given.
+#[derive(Default)]
+struct InKernel {
+    entries: usize,
+    weight: u64,
+}
+
+impl InKernel {
+    /// It never has more than its completion queue holds.
+    fn has_room(&self, weight: u64) -> bool {
+        self.entries < 2 * ENTRIES as usize && (weight == 0 || self.weight < READ_WINDOW)
+    }
+}
+
 pub(super) enum Completion<T> {
     /// With the bytes moved, or an errno.
     Done(Operation<T>, Result<u64, i32>),
@@ -59,9 +85,9 @@ pub(super) enum Completion<T> {
 pub(super) struct Ring<T> {
     ring: IoUring,
     operations: Slab<Operation<T>>,
-    /// Entries that the kernel has not been given. It never has more than its completion queue holds.
-    backlog: VecDeque<squeue::Entry>,
-    in_kernel: usize,
+    /// Entries that the kernel has not been given, with their weights.
+    backlog: VecDeque<(squeue::Entry, u64)>,
+    in_kernel: InKernel,
     /// Writes that were made directly, with their lengths.
     written: VecDeque<(Operation<T>, u64)>,
     direct_from: Instant,
@@ -89,7 +115,7 @@ impl<T> Ring<T> {
             ring,
             operations: Slab::new(),
             backlog: VecDeque::new(),
-            in_kernel: 0,
+            in_kernel: InKernel::default(),
             written: VecDeque::new(),
             direct_from: Instant::now(),
             poll: None,
@@ -137,7 +163,8 @@ impl<T> Ring<T> {
                 .rw_flags(flags)
                 .build(),
         };
-        self.backlog.push_back(entry.user_data(self.operations.insert(operation) as u64));
+        let weight = operation.weight();
+        self.backlog.push_back((entry.user_data(self.operations.insert(operation) as u64), weight));
     }
 
     /// Asks for one [`Completion::Polled`] when `fd` is readable. It goes ahead of any backlog.
@@ -146,15 +173,17 @@ impl<T> Ring<T> {
         self.polls += 1;
         self.poll = Some(POLL | self.polls);
         let entry = opcode::PollAdd::new(Fd(fd.as_raw_fd()), libc::POLLIN as u32).build();
-        self.backlog.push_front(entry.user_data(POLL | self.polls));
+        self.backlog.push_front((entry.user_data(POLL | self.polls), 0));
     }
 
     /// Lets go of the polled descriptor, which the kernel would otherwise hold open.
     pub(super) fn stop_polling(&mut self) {
         let Some(poll) = self.poll.take() else { return };
-        match self.backlog.iter().position(|entry| entry.get_user_data() == poll) {
+        match self.backlog.iter().position(|(entry, _)| entry.get_user_data() == poll) {
             Some(unsent) => drop(self.backlog.remove(unsent)),
-            None => self.backlog.push_front(opcode::PollRemove::new(poll).build().user_data(POLL_REMOVE)),
+            None => {
+                self.backlog.push_front((opcode::PollRemove::new(poll).build().user_data(POLL_REMOVE), 0))
+            }
         }
     }
 
@@ -162,19 +191,20 @@ impl<T> Ring<T> {
     pub(super) fn submit(&mut self, wait: bool) {
         loop {
             let mut queue = self.ring.submission();
-            while self.in_kernel < 2 * ENTRIES as usize
-                && let Some(entry) = self.backlog.front()
+            while let Some((entry, weight)) = self.backlog.front()
+                && self.in_kernel.has_room(*weight)
                 // SAFETY: the entry's slot in `operations` owns its file and its list of buffers until it is
                 // reaped, `Buffers` keeps the memory valid meanwhile, and `Drop` reaps everything.
                 && unsafe { queue.push(entry) }.is_ok()
             {
+                self.in_kernel.entries += 1;
+                self.in_kernel.weight += weight;
                 self.backlog.pop_front();
-                self.in_kernel += 1;
             }
-            let last = self.backlog.is_empty() || self.in_kernel == 2 * ENTRIES as usize;
             let queued = queue.len();
             drop(queue);
-            let wait = wait && last && self.in_kernel > 0 && self.written.is_empty();
+            let last = !self.can_submit();
+            let wait = wait && last && self.in_kernel.entries > 0 && self.written.is_empty();
             if queued == 0 && !wait {
                 return;
             }
@@ -198,7 +228,7 @@ impl<T> Ring<T> {
                 return Some(Completion::Done(operation, Ok(len)));
             }
             let entry = self.ring.completion().next()?;
-            self.in_kernel -= 1;
+            self.in_kernel.entries -= 1;
             let key = entry.user_data();
             if self.poll.take_if(|poll| *poll == key).is_some() {
                 return Some(Completion::Polled);
@@ -206,6 +236,7 @@ impl<T> Ring<T> {
                 continue;
             }
             let operation = self.operations.remove(key as usize);
+            self.in_kernel.weight -= operation.weight();
             match entry.result() {
                 // Work is cancelled when the thread that submitted it ends, and a Disk may change threads.
                 errno if errno == -libc::ECANCELED || errno == -libc::EINTR => self.push(operation),
@@ -222,7 +253,11 @@ impl<T> Ring<T> {
 
     /// Whether [`Ring::submit`] would give the kernel anything, or a direct write is yet to be reaped.
     pub(super) fn has_backlog(&self) -> bool {
-        !self.written.is_empty() || !self.backlog.is_empty() && self.in_kernel < 2 * ENTRIES as usize
+        !self.written.is_empty() || self.can_submit()
+    }
+
+    fn can_submit(&self) -> bool {
+        self.backlog.front().is_some_and(|(_, weight)| self.in_kernel.has_room(*weight))
     }
 }
 
@@ -237,10 +272,54 @@ impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
         self.stop_polling();
         self.written.clear();
-        self.backlog.retain(|entry| entry.get_user_data() == POLL_REMOVE);
-        while self.in_kernel > 0 {
+        self.backlog.retain(|(entry, _)| entry.get_user_data() == POLL_REMOVE);
+        while self.in_kernel.entries > 0 {
             self.submit(true);
-            self.in_kernel -= self.ring.completion().count();
+            self.in_kernel.entries -= self.ring.completion().count();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    /// An empty pipe stands for a busy device.
+    #[test]
+    fn a_deep_queue_of_reads_gets_no_more_of_the_device_than_the_window() {
+        const QUEUED: usize = 100;
+        for (len, allowed) in [(4096, 32), (512 << 10, 4), (8 << 20, 1)] {
+            let (mut memory, mut ring) = (vec![0_u8; len], Ring::new().unwrap());
+            let (reader, mut writer) = std::io::pipe().unwrap();
+            let file = Arc::new(File::from(OwnedFd::from(reader)));
+            let part = libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: len };
+            for _ in 0..QUEUED {
+                // SAFETY: the memory outlives the ring.
+                let buffers = unsafe { Buffers::new(&[part]) };
+                ring.push(Operation {
+                    action: Action::Read,
+                    file: file.clone(),
+                    offset: 0,
+                    buffers,
+                    job: (),
+                });
+            }
+            ring.submit(false);
+            let (given, wants_more) = (ring.in_kernel.entries, ring.has_backlog());
+            for _ in 0..QUEUED {
+                writer.write_all(b"!").unwrap();
+                let done = loop {
+                    ring.submit(true);
+                    if let Some(done) = ring.reap() {
+                        break done;
+                    }
+                };
+                assert!(matches!(done, Completion::Done(_, Ok(1))));
+            }
+            assert_eq!((given, wants_more, ring.is_idle()), (allowed, false, true));
         }
     }
 }
