@@ -12,8 +12,8 @@ use crate::client::Call;
 use crate::{Error, Result};
 
 const IDLE: usize = 50;
-/// Guests report the pages that they have freed two seconds later.
-const SETTLING: Duration = Duration::from_secs(4);
+/// A guest begins to report its free pages after five seconds, and a small one needs three passes of two.
+const SETTLING: Duration = Duration::from_secs(14);
 const WATCH: Duration = Duration::from_secs(10);
 /// Sets `n` to how often the threads of the shell's parent, the agent, have gone to sleep.
 const AGENT_SLEEPS: &str = r#"n=0; for file in /proc/$PPID/task/*/status; do

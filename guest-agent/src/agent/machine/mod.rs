@@ -3,6 +3,7 @@
 //! A machine only moves forward: booted, mounted, started. Each step can be asked for again and then does
 //! only what is left. This code changes mounts, the clock and the network, and runs only under [`boot`].
 
+mod balloon;
 mod boot;
 mod containers;
 mod disk;
@@ -29,6 +30,7 @@ use super::commands::{Commands, check_variables};
 use super::failure::{Result, invalid, log};
 use super::lock;
 use crate::protocol::{Command, Environment, Failure, FailureKind, Identity, Phase, Ready, Start, frame};
+use balloon::Balloon;
 use boot::{FirstProcess, Order};
 use disk::Disk;
 use identity::Kernel;
@@ -52,6 +54,7 @@ pub(super) struct Machine {
     first_process: FirstProcess,
     kernel: Kernel,
     disk: Disk,
+    balloon: Balloon,
     /// Set when the disk has become the root.
     has_init: OnceLock<bool>,
     services_up: Up,
@@ -100,6 +103,7 @@ impl Machine {
             first_process,
             kernel: Kernel::new()?,
             disk: Disk::new()?,
+            balloon: Balloon::hold_back()?,
             has_init: OnceLock::new(),
             services_up: Up::new()?,
             state: Mutex::default(),
@@ -238,7 +242,7 @@ impl Machine {
         let _ = follow();
     }
 
-    /// What ready does not wait for. Returns when services are up.
+    /// What ready does not wait for.
     pub(super) fn finish_start(&self, commands: &Commands) {
         let mut state = lock(&self.state);
         if std::mem::replace(&mut state.is_finished, true) {
@@ -261,6 +265,7 @@ impl Machine {
             log(self.first_process.order(Order::BecomeInit).and_then(|()| startup.follow()));
         }
         self.services_up.announce();
+        log(self.balloon.begin_soon());
     }
 
     /// Says whether this is a copy, for which [`finish_refresh`](Self::finish_refresh) remains to be done.
