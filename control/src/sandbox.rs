@@ -404,8 +404,9 @@ impl Sandbox {
             stop.status = StopStatus::Pending;
             stop.forced |= request.force;
             stop.memory = false;
-        } else {
-            self.memory = None;
+        } else if self.memory.take().is_some_and(|saved| !saved.used) {
+            // A pause has become a stop.
+            self.stops.last_mut().into_iter().for_each(|stop| stop.reason = reason.into());
         }
         // No host can add anything to the last save.
         if self.host.is_none() {

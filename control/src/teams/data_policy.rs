@@ -65,7 +65,7 @@ impl Sandbox {
     ) -> Result<()> {
         if self.state != State::Archived {
             self.erase_now = false;
-        } else if before.state != State::Archived
+        } else if (before.state != State::Archived || before.has_memory && self.memory.is_none())
             && self.stops.last().is_some_and(|stop| OWN_STOPS.contains(&stop.reason.as_str()))
         {
             let policy =

@@ -52,16 +52,23 @@ pub(crate) struct Teams {
 pub(crate) struct Before {
     state: State,
     degraded: bool,
+    has_memory: bool,
     /// It was interrupted by its host, so going on is no start.
     returning: bool,
 }
 
 impl Before {
     /// A new sandbox is started as a stopped one is.
-    pub(crate) const NOTHING: Self = Self { state: State::Archived, degraded: false, returning: false };
+    pub(crate) const NOTHING: Self =
+        Self { state: State::Archived, degraded: false, has_memory: false, returning: false };
 
     pub(crate) fn of(sandbox: &Sandbox) -> Self {
-        Self { state: sandbox.state, degraded: sandbox.save_error.is_some(), returning: false }
+        Self {
+            state: sandbox.state,
+            degraded: sandbox.save_error.is_some(),
+            has_memory: sandbox.memory.is_some(),
+            returning: false,
+        }
     }
 
     pub(crate) fn returning(self) -> Self {

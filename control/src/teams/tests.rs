@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
+use slipway_blockstore::Root;
 use slipway_rig::Receiver;
 
 use super::*;
@@ -71,8 +72,15 @@ async fn an_account_that_keeps_nothing_loses_only_what_it_stopped(site: Site) {
     assert!(matches!(set(true, "yes").await, Err(Error::Refused { code: "confirmation_required", .. })));
     assert_eq!(set(true, "delete archived sandbox data").await.unwrap(), 1);
     let (later, by_the_host) = (stopped("auto-stop").await, stopped("the daemon stopped").await);
+    let paused = stopped("paused").await;
+    let keep_memory = |sandbox: &mut Sandbox| {
+        sandbox.memory = Some(sandbox.memory_with("kept", None, Root::empty(4096).unwrap()));
+    };
+    assert!(!control.apply(&paused.id, keep_memory).await.unwrap().erase_now);
+    let stop = |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), "requested");
+    control.apply(&paused.id, stop).await.unwrap();
     assert_eq!(set(false, "").await.unwrap(), 0);
-    for Sandbox { id, .. } in [earlier, later] {
+    for Sandbox { id, .. } in [earlier, later, paused] {
         while control.find(&caller, &id).await.unwrap().data_expired_at.is_none() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
