@@ -326,8 +326,9 @@ impl Runner {
             return Err(Error::Fenced { id: self.id.clone() });
         }
         self.saver = None;
-        self.end_machine().await?;
+        let (store, incarnation) = (self.control.store.clone(), self.incarnation.clone());
+        let (ended, discarded) = tokio::join!(biased; self.end_machine(), store.discard(&incarnation));
         self.slot.set(|held| held.volume = None);
-        Ok(self.control.store.discard(&self.incarnation).await?)
+        ended.and(discarded.map_err(Error::from))
     }
 }
