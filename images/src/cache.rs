@@ -31,7 +31,7 @@ impl Cache {
     }
 
     pub(crate) fn fetched_name(&self, name: &str, recipe: &[&[u8]]) -> String {
-        if self.pinned { name.into() } else { format!("{name}-{}", fingerprint(recipe)) }
+        if self.pinned { name.into() } else { entry_name(name, recipe) }
     }
 
     /// The entry for a recipe, which must hold everything that `build`'s result depends on.
@@ -42,7 +42,7 @@ impl Cache {
         task: &Task,
         build: impl FnOnce(&Path) -> Result<(), Error>,
     ) -> Result<PathBuf, Error> {
-        self.named(format!("{name}-{}", fingerprint(recipe)), task, build)
+        self.named(entry_name(name, recipe), task, build)
     }
 
     fn named(
@@ -87,6 +87,10 @@ impl Cache {
         let _ = fs::remove_dir_all(&attempts);
         result.map(|()| entry)
     }
+}
+
+fn entry_name(name: &str, recipe: &[&[u8]]) -> String {
+    format!("{name}-{}", fingerprint(recipe))
 }
 
 pub(crate) fn fingerprint(parts: &[&[u8]]) -> String {

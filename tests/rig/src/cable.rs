@@ -1,11 +1,13 @@
 //! A relay on loopback to one PostgreSQL server, which counts statements and can be cut.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex};
+
+use crate::door::Door;
 
 /// Asks for TLS, which the server declines. The real first message comes after it.
 const SSL_REQUEST: [u8; 4] = 80_877_103_u32.to_be_bytes();
@@ -15,28 +17,21 @@ struct Shared {
     cut: Mutex<bool>,
     mended: Condvar,
     statements: AtomicU64,
-    closed: AtomicBool,
 }
 
 pub struct Cable {
     pub address: SocketAddr,
     shared: Arc<Shared>,
+    _door: Door,
 }
 
 impl Cable {
     pub fn to(server: SocketAddr) -> Self {
         assert!(server.ip().is_loopback());
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let cable = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
-        let shared = cable.shared.clone();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(Ordering::SeqCst))
-            {
-                let shared = shared.clone();
-                std::thread::spawn(move || shared.join(&client, server));
-            }
-        });
-        cable
+        let shared = Arc::<Shared>::default();
+        let serving = shared.clone();
+        let door = Door::open(move |client| drop(serving.join(client, server)));
+        Self { address: door.address, shared, _door: door }
     }
 
     /// From now on nothing arrives either way, and neither end is told.
@@ -59,8 +54,6 @@ impl Cable {
 impl Drop for Cable {
     fn drop(&mut self) {
         self.mend();
-        self.shared.closed.store(true, Ordering::SeqCst);
-        let _wakes_the_listener = TcpStream::connect(self.address);
     }
 }
 

@@ -4,6 +4,7 @@
 //! a metadata service or the real S3.
 
 mod cable;
+mod door;
 mod postgres;
 mod proxy;
 mod receiver;

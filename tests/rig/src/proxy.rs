@@ -2,12 +2,13 @@
 //! byte for byte, so signatures hold.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+
+use crate::door::Door;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
@@ -57,28 +58,21 @@ struct Shared {
     rule: Mutex<Option<Rule>>,
     rule_changed: Condvar,
     log: Mutex<Vec<Arc<Mutex<Exchange>>>>,
-    closed: AtomicBool,
 }
 
 pub struct Proxy {
     pub address: SocketAddr,
     shared: Arc<Shared>,
+    _door: Door,
 }
 
 impl Proxy {
     pub fn start(server: SocketAddr) -> Self {
         assert!(server.ip().is_loopback());
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let proxy = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
-        let shared = proxy.shared.clone();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(Ordering::SeqCst))
-            {
-                let shared = shared.clone();
-                std::thread::spawn(move || shared.serve(&client, server));
-            }
-        });
-        proxy
+        let shared = Arc::<Shared>::default();
+        let serving = shared.clone();
+        let door = Door::open(move |client| drop(serving.serve(client, server)));
+        Self { address: door.address, shared, _door: door }
     }
 
     pub fn url(&self) -> String {
@@ -114,8 +108,6 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.mend();
-        self.shared.closed.store(true, Ordering::SeqCst);
-        let _wakes_the_listener = TcpStream::connect(self.address);
     }
 }
 
