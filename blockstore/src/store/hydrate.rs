@@ -15,7 +15,7 @@ use super::volume::Shared;
 use crate::format::block_set::BlockSet;
 use crate::{BLOCK_SIZE, Error, ErrorKind, PackId, Result, Root};
 
-/// How many background requests the host has in flight. While a guest waits for a miss, it has one.
+/// How many background requests the host has in flight, at most. While a guest waits for a miss, it has one.
 const LANES: u32 = 16;
 /// How long evictions are gathered before the disk is counted again.
 const RECOUNT_AFTER: Duration = Duration::from_millis(250);
@@ -58,19 +58,25 @@ impl Hydration {
 pub(super) struct Traffic {
     misses: AtomicUsize,
     lanes: Semaphore,
+    width: u32,
     cores: Arc<Semaphore>,
-}
-
-impl Default for Traffic {
-    fn default() -> Self {
-        let cores = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)).into();
-        Self { misses: 0.into(), lanes: Semaphore::new(LANES as usize), cores }
-    }
 }
 
 pub(super) struct Demand<'a>(&'a Traffic);
 
 impl Traffic {
+    /// A folder has no delay to hide, so more requests would only take cores from the disks.
+    pub(super) fn new(remote: bool) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let width = if remote { LANES } else { LANES.min(cores.div_ceil(2) as u32) };
+        Self {
+            misses: 0.into(),
+            lanes: Semaphore::new(width as usize),
+            width,
+            cores: Semaphore::new(cores).into(),
+        }
+    }
+
     /// Counts a miss for as long as the result is kept.
     pub(super) fn demand(&self) -> Demand<'_> {
         self.misses.fetch_add(1, Relaxed);
@@ -114,7 +120,8 @@ impl Shared {
         let root = *base.borrow_and_update();
         let cold = self.store.load_startup(root).await;
         self.warmed.cancel();
-        if cold {
+        // A miss on a folder costs little, so a disk that is open only briefly is not worth copying from one.
+        if cold || !self.store.0.bucket.is_remote() && !matches!(self.hold_if_whole(root).await, Ok(true)) {
             let _started =
                 tokio::time::timeout(self.store.0.config.head_start, self.urgent.cancelled()).await;
         }
@@ -139,21 +146,27 @@ impl Shared {
         }
     }
 
+    /// Whether the cache has every pack of `root`, complete. It reads only the top of the tree.
+    async fn hold_if_whole(self: &Arc<Self>, root: Root) -> Result<bool> {
+        let Some(top) = root.top else { return Ok(true) };
+        let (cache, node) = (&self.store.0.cache, self.store.node(top).await?);
+        let entries = node.packs.iter().map(|(pack, _)| cache.get(*pack).filter(|entry| entry.is_complete()));
+        let Some(entries) = entries.collect::<Option<Vec<_>>>() else { return Ok(false) };
+        entries.iter().for_each(|entry| entry.hold(self.clone()));
+        let bytes = node.data_blocks * BLOCK_SIZE;
+        self.hydration.send_modify(|now| (now.present_bytes, now.total_bytes) = (bytes, bytes));
+        Ok(true)
+    }
+
     /// Counts what the cache has of `root`, and with `fetch` brings as much of the rest as fits.
     async fn pass(self: &Arc<Self>, root: Root, fetch: bool) -> Result<HydrationState> {
         let cache = &self.store.0.cache;
-        let Some(top) = root.top else { return Ok(HydrationState::Complete) };
-        let node = self.store.node(top).await?;
-        let entries = node.packs.iter().map(|(pack, _)| cache.get(*pack).filter(|entry| entry.is_complete()));
-        if let Some(entries) = entries.collect::<Option<Vec<_>>>() {
-            entries.iter().for_each(|entry| entry.hold(self.clone()));
-            let bytes = node.data_blocks * BLOCK_SIZE;
-            self.hydration.send_modify(|now| (now.present_bytes, now.total_bytes) = (bytes, bytes));
+        if self.hold_if_whole(root).await? {
             return Ok(HydrationState::Complete);
         }
 
         let mut needed = Marks::default();
-        self.store.mark(vec![top], &mut HashSet::new(), &mut needed).await?;
+        self.store.mark(root.top.into_iter().collect(), &mut HashSet::new(), &mut needed).await?;
         let bytes = |blocks: &BlockSet| u64::from(blocks.count()) * BLOCK_SIZE;
         let total_bytes: u64 = needed.0.values().map(bytes).sum();
         for (pack, blocks) in &mut needed.0 {
@@ -191,8 +204,8 @@ impl Shared {
         if !fetch || cache.bytes() > room && cache.held_bytes() > room {
             return Ok(false);
         }
-        let _lanes =
-            traffic.lanes.acquire_many(if traffic.misses.load(Relaxed) > 0 { LANES } else { 1 }).await;
+        let lanes = if traffic.misses.load(Relaxed) > 0 { traffic.width } else { 1 };
+        let _lanes = traffic.lanes.acquire_many(lanes).await;
         self.hold(vec![self.store.fill_as(pack, &blocks, true).await?]);
         self.hydration.send_modify(|now| now.present_bytes += u64::from(blocks.count()) * BLOCK_SIZE);
         // Requests in flight can overfill the cache together, and then push out what earlier ones brought.

@@ -81,7 +81,7 @@ pub struct Config {
     pub hydrate: bool,
     /// Store what a start read, to fetch it at once the next time. On by default for a remote bucket.
     pub startup_sets: bool,
-    /// How long a cold start has the link to itself, unless it says sooner that it is done.
+    /// How long hydration waits after a cold start, or for any disk in a folder, unless it is hurried.
     pub head_start: Duration,
     /// How long a read retries missing or altered data before it fails. A Disk waits out an outage however
     /// long it is; a [`Reader`] waits this long.
@@ -162,7 +162,7 @@ impl Store {
                 nodes: tree::Nodes::default(),
                 overlays: Overlays::open(config.folder.join("overlays"), files)?,
                 reserve: Reserve::new(&config.folder, config.reserve_bytes),
-                traffic: hydrate::Traffic::default(),
+                traffic: hydrate::Traffic::new(bucket.is_remote()),
                 reads: activity::ReadCounts::default(),
                 upload_lanes: pack_builder::Lanes::default(),
                 startup_loads: startup::Loads::default(),
