@@ -100,8 +100,7 @@ impl Writer {
 
     pub(super) async fn data(&mut self, bytes: &[u8]) -> Result<(), Error> {
         for piece in bytes.chunks(MAX_DATA) {
-            self.pending.extend(frame::header(Kind::Data, piece.len()));
-            self.pending.extend_from_slice(piece);
+            self.queue(Kind::Data, piece);
             self.flush().await?;
         }
         Ok(())
@@ -112,14 +111,18 @@ impl Writer {
         if self.pending.len() + bytes.len() >= MAX_DATA {
             return self.data(bytes).await;
         }
-        self.pending.extend(frame::header(Kind::Data, bytes.len()));
-        self.pending.extend_from_slice(bytes);
+        self.queue(Kind::Data, bytes);
         Ok(())
     }
 
     pub(super) async fn end(&mut self) -> Result<(), Error> {
-        self.pending.extend(frame::header(Kind::End, 0));
+        self.queue(Kind::End, &[]);
         self.flush().await
+    }
+
+    fn queue(&mut self, kind: Kind, payload: &[u8]) {
+        self.pending.extend(frame::header(kind, payload.len()));
+        self.pending.extend_from_slice(payload);
     }
 
     async fn flush(&mut self) -> Result<(), Error> {
