@@ -123,9 +123,22 @@ impl Node {
         self.children.iter().map(move |&(slot, child)| (start + u64::from(slot) * reach(height - 1), child))
     }
 
+    /// How many of a leaf's runs end by its block `offset`. Scattered writes leave them spread evenly, so a first look
+    /// near a guess spares most of a search's cache misses.
+    fn runs_before(&self, offset: u64) -> usize {
+        const SPREAD: usize = 32;
+        let is_before = |run: &Run| run.end() <= offset;
+        let guess = offset.min(reach(0)) as usize * self.runs.len() / reach(0) as usize;
+        let (from, to) = (guess.saturating_sub(SPREAD), self.runs.len().min(guess + SPREAD));
+        match from + self.runs[from..to].partition_point(is_before) {
+            found if from < found && found < to => found,
+            _ => self.runs.partition_point(is_before),
+        }
+    }
+
     /// The parts inside `blocks` of the runs of this leaf that maps from block `start`.
     pub(crate) fn runs_within(&self, start: u64, blocks: Range<u64>) -> impl Iterator<Item = (u64, Blocks)> {
-        let skipped = self.runs.partition_point(|run| start + run.end() <= blocks.start);
+        let skipped = self.runs_before(blocks.start.saturating_sub(start));
         self.runs[skipped..].iter().map_while(move |run| {
             let begins = start + u64::from(run.start);
             let (from, to) = (begins.max(blocks.start), (start + run.end()).min(blocks.end));
@@ -133,5 +146,24 @@ impl Node {
             let pack = self.packs[usize::from(run.pack)].0;
             (from < to).then(|| (from, Blocks { pack, first, count: (to - from) as u32 }))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_found_however_the_runs_are_spread() {
+        for (first, step, count) in [(0, 3, 1365), (0, 2, 200), (3600, 2, 200), (7, 1, 1), (0, 1, 0)] {
+            let run = |number: u16| Run { start: first + number * step, count: 1, pack: 0, first: number };
+            let node = Node { runs: (0..count).map(run).collect(), ..Node::default() };
+            for offset in 0..=reach(0) + 1 {
+                assert_eq!(
+                    node.runs_before(offset),
+                    node.runs.iter().filter(|run| run.end() <= offset).count()
+                );
+            }
+        }
     }
 }
