@@ -326,9 +326,8 @@ impl Runner {
             return Err(Error::Fenced { id: self.id.clone() });
         }
         self.saver = None;
-        let (store, incarnation) = (self.control.store.clone(), self.incarnation.clone());
-        let (ended, discarded) = tokio::join!(biased; self.end_machine(), store.discard(&incarnation));
+        self.end_machine().await?;
         self.slot.set(|held| held.volume = None);
-        ended.and(discarded.map_err(Error::from))
+        Ok(self.control.store.discard(&self.incarnation).await?)
     }
 }
