@@ -17,7 +17,9 @@ use crate::machines::UNCLAIMED;
 use crate::recovery::Recorder;
 use crate::spares::Spares;
 use crate::templates::Templates;
-use crate::{Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest};
+use crate::{
+    Config, Control, Error, Goal, HostMemory, Hypervisor, Result, Sandbox, State, StopRequest, StopStatus,
+};
 use crate::{database, describe, home};
 
 #[derive(Debug)]
@@ -202,7 +204,8 @@ impl Control {
                     return Ok(());
                 }
                 let stop = |sandbox: &mut Sandbox| {
-                    let pauses = sandbox.stop().is_some_and(|stop| stop.memory);
+                    let pauses =
+                        sandbox.stop().is_some_and(|stop| stop.memory && stop.status != StopStatus::Failing);
                     if !pauses && sandbox.state != State::Archived {
                         let comeback = sandbox.comeback_at_boot(&self.host);
                         sandbox.request_stop(StopRequest::default(), "the daemon stopped");

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 
 /// For a boot, a start or the growth of a file system, on a crowded emulated host.
 pub(crate) const START_LIMIT: Duration = Duration::from_secs(300);
+/// A VMM pauses in milliseconds, unless it is hung.
+const PAUSE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Guest {
@@ -25,6 +27,21 @@ impl Guest {
     /// has its own entropy and identity. A guest that does not answer is saved as it is.
     pub(crate) async fn hold(&self) -> Option<Frozen> {
         self.ask("hold still", Duration::from_secs(10), |agent| agent.hold()).await.ok()
+    }
+
+    /// After [`Error::Silent`] the request is still on its way.
+    pub(crate) async fn pause(&self) -> Result<()> {
+        let paused = tokio::time::timeout(PAUSE_LIMIT, self.machine.pause()).await;
+        Ok(paused.map_err(|_| Error::Silent { task: "pause", seconds: PAUSE_LIMIT.as_secs() })??)
+    }
+
+    /// A hung VMM would take no part in a save either. Once it is dead, what it had flushed can be saved without it.
+    pub(crate) async fn pause_or_kill(&self) -> Result<()> {
+        let paused = self.pause().await;
+        if matches!(paused, Err(Error::Silent { .. })) {
+            self.machine.kill().await;
+        }
+        paused
     }
 
     /// Runs one operation, giving up when `limit` passes or the machine ends. `task` reads like "start".

@@ -113,7 +113,7 @@ impl Control {
             // The guest must not stand still while an earlier save uploads.
             let turn = volume.turn().await;
             let held = guest.hold().await;
-            guest.machine.pause().await?;
+            guest.pause().await.inspect_err(|_| drop(guest.machine.resume()))?;
             let taken = tokio::try_join!(Instant::in_turn(turn, epoch), Capture::take(&guest.machine, base));
             guest.machine.resume().await?;
             drop(held.map(|held| tokio::spawn(tokio::time::timeout(Duration::from_secs(60), held.thaw()))));

@@ -70,7 +70,7 @@ impl Control {
         let host_key = guest.ask("make its SSH host key", START_LIMIT, |agent| agent.ssh_host_key()).await?;
         let user =
             guest.script("authorize the key", None, AUTHORIZE, &[&key, &sandbox.id], Vec::new()).await?;
-        guest.ask("start its services", START_LIMIT, |agent| agent.wait_services()).await?;
+        guest.ask("start its services", 2 * START_LIMIT, |agent| agent.wait_services()).await?;
         // Both go into the caller's SSH configuration, and the guest may be hostile.
         let is_name =
             crate::request::is_word(&user, 64, |first| first.is_ascii_alphanumeric() || first == '_', "._-");

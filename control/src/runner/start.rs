@@ -60,8 +60,8 @@ impl Runner {
             if let Some(guest) = self.guest().filter(|_| self.spent && !ended) {
                 drop(guest.machine.resume());
                 let frozen = guest.ask("freeze its file system", START_LIMIT, |agent| agent.freeze()).await;
-                let paused = guest.machine.pause().await;
-                if let Err(error) = frozen.and(paused.map_err(Error::from)) {
+                let paused = guest.pause().await;
+                if let Err(error) = frozen.and(paused) {
                     tracing::warn!(sandbox = self.id, "restarting it as it is: {}", describe(&error));
                 }
             }

@@ -13,10 +13,11 @@ use crate::admission::PRESSURE;
 use crate::guest::Guest;
 use crate::memory_image::Capture;
 use crate::save::{Instant, Reason};
-use crate::{Error, Result, Sandbox, Stop, describe};
+use crate::{Error, Hypervisor, Result, Sandbox, Stop, describe};
 
 /// For commands and services to end by themselves.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
+const EMULATED_GRACE: Duration = Duration::from_secs(120);
 /// A guest that neither answers nor writes for this long is taken to be hung.
 const QUIET_LIMIT: Duration = Duration::from_secs(30);
 /// For one that keeps writing, as a guest with gigabytes in its page cache does.
@@ -32,6 +33,20 @@ async fn out_of_space(volume: &Volume) {
         volume.use_reserve().await;
         if tokio::time::timeout(ROOM_LIMIT, status.wait_for(|now| !waits(now.stalled))).await.is_err() {
             return;
+        }
+    }
+}
+
+/// Returns once a disk has done nothing for [`QUIET_LIMIT`]. A flush may be waiting for room, or for blocks to arrive.
+async fn gone_quiet(volume: &Volume) {
+    let (mut status, mut hydration) = (volume.status(), volume.hydration());
+    loop {
+        tokio::select! {
+            Ok(()) = status.changed() => {}
+            Ok(()) = hydration.changed() => {}
+            () = tokio::time::sleep(QUIET_LIMIT) => if status.borrow().stalled.is_none() {
+                return;
+            },
         }
     }
 }
@@ -116,9 +131,22 @@ impl Runner {
         // For the day when the memory cannot be loaded, and the disk has to stand alone.
         control.sync(&self.id, guest, Reason::Stop).await;
         let _held = guest.hold().await;
-        let capture = Capture::take(&guest.machine, self.slot.read(|held| held.base.clone())).await?;
-        let captured = control.complete(capture, record.size.memory_bytes()).await?;
-        let stored = captured.store(&control.store, record.domain(), record.memory_root()).await?;
+        guest.pause_or_kill().await?;
+        let memory = async {
+            let capture = Capture::take(&guest.machine, self.slot.read(|held| held.base.clone())).await?;
+            let captured = control.complete(capture, record.size.memory_bytes()).await?;
+            Ok((captured.store(&control.store, record.domain(), record.memory_root()).await?, captured))
+        };
+        let (stored, captured) = match memory.await {
+            Ok(memory) => memory,
+            // The guest runs on, and while its pause is tried again nothing else saves its disk.
+            Err(error) => {
+                return control
+                    .store_volume(&self.id, volume, self.epoch, Reason::Stop, |_| {})
+                    .await
+                    .and(Err(error));
+            }
+        };
         let id = control.memories.add(&captured.image);
         let paused = |sandbox: &mut Sandbox| {
             let disk = sandbox.root.expect("the save has just set it");
@@ -138,30 +166,20 @@ impl Runner {
         drop(guest.machine.resume());
         if stop.shutdown && !self.spent {
             self.spent = true;
-            let limit = SHUTDOWN_GRACE + QUIET_LIMIT;
-            if let Err(error) = guest.ask("shut down", limit, |agent| agent.shutdown(SHUTDOWN_GRACE)).await {
+            let is_emulated = self.control.config.hypervisor == Hypervisor::Emulated;
+            let grace = if is_emulated { EMULATED_GRACE } else { SHUTDOWN_GRACE };
+            let limit = grace + QUIET_LIMIT;
+            if let Err(error) = guest.ask("shut down", limit, |agent| agent.shutdown(grace)).await {
                 tracing::warn!(sandbox = self.id, "stopping it as it is: {}", describe(&error));
             }
         }
-        let hung = async {
-            // A flush may be waiting for blocks to arrive.
-            let progress =
-                || (volume.status().borrow().unsaved_bytes, volume.hydration().borrow().present_bytes);
-            loop {
-                let before = progress();
-                tokio::time::sleep(QUIET_LIMIT).await;
-                if progress() == before && volume.status().borrow().stalled.is_none() {
-                    return Error::Silent { task: "answer", seconds: QUIET_LIMIT.as_secs() };
-                }
-            }
-        };
         let frozen = tokio::select! {
             frozen = guest.ask("freeze its file system", FREEZE_LIMIT, |agent| agent.freeze()) => frozen,
-            error = hung => Err(error),
+            () = gone_quiet(volume) => Err(Error::Silent { task: "answer", seconds: QUIET_LIMIT.as_secs() }),
             () = self.control.memory_runs_out(), if stop.reason == PRESSURE => Err(Error::Insatiable),
             () = out_of_space(volume) => return Err(Error::HostFull),
         };
-        let paused = guest.machine.pause().await;
+        let paused = guest.pause_or_kill().await;
         match frozen {
             Err(Error::Ended(Exit::PowerOff | Exit::Reboot)) => Ok(None),
             Ok(frozen) => {
