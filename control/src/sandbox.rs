@@ -472,7 +472,8 @@ impl Sandbox {
             return Err(Error::conflict("not_stopped", message));
         }
         if self.state.is_active() {
-            return Ok(());
+            launch.network.iter().try_for_each(|rules| self.network.apply(rules))?;
+            return launch.ttl.map_or(Ok(()), |ttl| self.set_ttl(Some(ttl)));
         }
         if let Some(stop) = self.stop_mut() {
             (stop.status, stop.ended_at) = (StopStatus::Superseded, Some(now()));

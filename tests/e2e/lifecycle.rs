@@ -134,6 +134,10 @@ fn the_largest_size_has_its_cpus_memory_and_whole_disk() {
     assert!(matches!(figures()[..], [1, 900_000..1_048_576, 49..=51]), "{:?}", figures());
     sandbox.sh("echo kept > f");
     assert_contains!(host.fails(1, &["resume", &sandbox.id, "--type", "xlarge"]), "once it has stopped");
+    assert_contains!(host.fails(1, &["resume", &sandbox.id, "--env", "A=b"]), "once it has stopped");
+    sandbox.verb("resume", &["--no-auto-stop", "--network", "deny"]);
+    assert!(sandbox.info()["archiveAfter"].is_null());
+    assert_contains!(sandbox.verb("network", &[]), "deny");
 
     sandbox.stop();
     sandbox.verb("resume", &["--type", "xlarge"]);

@@ -76,7 +76,7 @@ impl Change {
                 format!("{} is {}: it can lose its secrets once it has stopped", self.id, was.label());
             return Err(Error::conflict("not_stopped", message));
         } else if was.is_active() {
-            return Ok(());
+            return self.ensure_equipped_as(launch).await;
         }
         if withholds {
             self.withhold();
@@ -89,6 +89,19 @@ impl Change {
             Some(pin) if Some((pin.id.clone(), pin.version)) != was_on => self.check_reach(launch),
             _ => Ok(()),
         }
+    }
+
+    /// A resume gives one that is running nothing new.
+    async fn ensure_equipped_as(&mut self, launch: &Launch) -> Result<()> {
+        let named = launch.environment.as_deref().filter(|&name| name != BASE);
+        let mut differs =
+            named.is_some_and(|name| self.environment.as_ref().is_none_or(|pin| pin.name != name));
+        if let Some(env) = &launch.env {
+            differs |= *env != self.control.unseal::<crate::Pairs>(&self.env).await?;
+        }
+        let message =
+            format!("{} is running: its variables and environment can change once it has stopped", self.id);
+        if differs { Err(Error::conflict("not_stopped", message)) } else { Ok(()) }
     }
 
     fn check_reach(&self, launch: &Launch) -> Result<()> {
