@@ -28,7 +28,7 @@ pub(crate) struct Stop {
 
 impl Stop {
     pub(crate) async fn run(self) -> Result<()> {
-        let request = StopRequest { force: Some(self.force), shutdown: Some(self.shutdown) };
+        let request = StopRequest { force: Some(self.force), shutdown: Some(self.shutdown), restart: None };
         self.format.print(&put_away(&self.id, "stop", &request).await?, |_| String::new())
     }
 }

@@ -122,7 +122,7 @@ impl Control {
         if !request.force {
             change.ensure_not_stranded()?;
         }
-        change.request_stop(request, "requested");
+        change.request_stop(request, if request.restart { "restart" } else { "requested" });
         change.commit().await
     }
 

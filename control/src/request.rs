@@ -97,6 +97,8 @@ pub struct StopRequest {
     pub shutdown: bool,
     /// Stops even if the last save fails, back at the save before it.
     pub force: bool,
+    /// A resume follows, so the account's data retention leaves its disk.
+    pub restart: bool,
 }
 
 pub fn check_name(name: &str) -> Result<()> {

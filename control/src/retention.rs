@@ -131,6 +131,8 @@ impl Retention {
         match sandbox.state {
             State::Archived if sandbox.data_expired_at.is_some() => None,
             State::Archived if sandbox.erase_now => sandbox.stopped_at,
+            // Its owner may be unable to resume it in time.
+            State::Archived if sandbox.was_stopped_by_its_wallet() => None,
             State::Archived => self.stopped.until(sandbox.stopped_at?),
             State::Error => self.error.until(sandbox.stopped_at?),
             _ => None,

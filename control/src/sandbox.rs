@@ -403,7 +403,9 @@ impl Sandbox {
         if let Some(stop) = self.stop_mut() {
             stop.status = StopStatus::Pending;
             stop.forced |= request.force;
-            stop.memory = false;
+            if std::mem::take(&mut stop.memory) && reason == "requested" {
+                stop.reason = reason.into();
+            }
         } else if self.memory.take().is_some_and(|saved| !saved.used) {
             // A pause has become a stop.
             self.stops.last_mut().into_iter().for_each(|stop| stop.reason = reason.into());

@@ -244,7 +244,8 @@ async fn stop(
     Body(request): Body<StopRequest>,
 ) -> Accepted<Stopping> {
     let forced = request.force.unwrap_or(false);
-    let request = slipway_control::StopRequest { force: forced, shutdown: request.shutdown.unwrap_or(false) };
+    let (shutdown, restart) = (request.shutdown.unwrap_or(false), request.restart.unwrap_or(false));
+    let request = slipway_control::StopRequest { force: forced, shutdown, restart };
     let action = Action::from(control.stop(&caller, &id, request).await?);
     let status = if action.status == State::Archived { StatusCode::OK } else { StatusCode::ACCEPTED };
     let operation = action.sandbox.stop.clone();

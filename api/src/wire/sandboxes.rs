@@ -246,6 +246,8 @@ pub struct StopRequest {
     pub force: Option<bool>,
     /// Ends commands and services first.
     pub shutdown: Option<bool>,
+    /// A resume follows, so the account's data retention leaves its disk.
+    pub restart: Option<bool>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

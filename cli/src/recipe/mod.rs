@@ -8,7 +8,7 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use reqwest::Method;
-use slipway_api::wire::{Goal, ImageList, Named, OneSandbox, StartRequest, Ttl, UpdateRequest};
+use slipway_api::wire::{Goal, ImageList, Named, OneSandbox, StartRequest, StopRequest, Ttl, UpdateRequest};
 use slipway_control::DEFAULT_TTL_SECONDS;
 
 use self::file::{Recipe, SandboxEntry};
@@ -162,8 +162,9 @@ impl Session<'_> {
         request.env.get_or_insert_default();
         request.ttl_seconds.get_or_insert(Ttl::Seconds(DEFAULT_TTL_SECONDS));
         let wanted = self.recipe.sandbox_labels(name, entry, &base);
+        let stop = StopRequest { restart: Some(true), ..StopRequest::default() };
         let restart = async {
-            client.post(&["sandboxes", id, "stop"]).call().await?;
+            client.post(&["sandboxes", id, "stop"]).json(&stop).call().await?;
             client.wait(id, Goal::Stopped).await?;
             client.post(&["sandboxes", id, "resume"]).json(&request).call().await?;
             let mut labels = client.wait(id, Goal::Ready).await?.labels;

@@ -76,6 +76,12 @@ impl Before {
     }
 }
 
+impl Sandbox {
+    pub(crate) fn was_stopped_by_its_wallet(&self) -> bool {
+        self.stops.last().is_some_and(|stop| stop.reason == wallets::EMPTY)
+    }
+}
+
 /// Who has to be told once a change is committed.
 pub(crate) struct Aftermath {
     metered: bool,

@@ -79,13 +79,18 @@ async fn an_account_that_keeps_nothing_loses_only_what_it_stopped(site: Site) {
     assert!(!control.apply(&paused.id, keep_memory).await.unwrap().erase_now);
     let stop = |sandbox: &mut Sandbox| sandbox.request_stop(StopRequest::default(), "requested");
     control.apply(&paused.id, stop).await.unwrap();
+    let restarted = stopped("paused").await;
+    control.apply(&restarted.id, keep_memory).await.unwrap();
+    let for_restart = StopRequest { restart: true, ..StopRequest::default() };
+    let restarted = control.stop(&caller, &restarted.id, for_restart).await.unwrap();
+    assert_eq!(stopped(wallets::EMPTY).await.due_at, None);
     assert_eq!(set(false, "").await.unwrap(), 0);
     for Sandbox { id, .. } in [earlier, later, paused] {
         while control.find(&caller, &id).await.unwrap().data_expired_at.is_none() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
-    for kept in [by_the_host, stopped("requested").await] {
+    for kept in [by_the_host, restarted, stopped("requested").await] {
         assert!(kept.due_at > Some(crate::database::now() + Duration::from_secs(86_400)));
     }
 }

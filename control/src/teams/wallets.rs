@@ -19,7 +19,7 @@ use crate::{Control, Error, Refusal, Result, Sandbox, State, StopRequest};
 const MAX_DOLLARS: f64 = 1e9;
 /// While an owner's sandboxes run, its balance is written down this often, in milliseconds.
 const SETTLE_EVERY: i64 = 60_000;
-const EMPTY: &str = "its wallet was empty";
+pub(super) const EMPTY: &str = "its wallet was empty";
 
 /// The operator's change to a wallet. What is left out stays.
 pub struct Terms {
