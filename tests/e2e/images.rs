@@ -35,6 +35,10 @@ fn a_pulled_image_runs_with_its_own_user_folder_and_variables() {
     assert_eq!(sh("busybox ls /d; test ! -e /a && busybox cat /kept/file"), "new\nsub\nupper");
     let free_gib: u64 = sh("echo $(( $(busybox stat -fc '%a * %S' /) >> 30 ))").parse().unwrap();
     assert!(free_gib > 10, "the disk was not grown: {free_gib} GiB are free");
+    host.ok(&["snapshot", "save", &sandbox.id, "pulled"]);
+    let copy = host.sandbox(host.ok(&["new", "--from", &host.ok(&["snapshot", "share", "pulled"])]));
+    assert_eq!(copy.verb("exec", &["--", "sh", "-c", "echo $A $PATH"]), "/bin");
+    host.ok(&["snapshot", "rm", "pulled"]);
 
     // The sandbox does not depend on the image.
     sh("echo kept >/tmp/note");

@@ -107,7 +107,10 @@ impl Control {
             (None, _) => None,
         };
         let Some(named) = named else { return Ok(None) };
-        Ok(Some(Seed { disk: named.whole()?.clone(), named, code: code.map(Into::into), derived: None }))
+        let mut disk = named.whole()?.clone();
+        // An image's variables are not on its disk, and may be its owner's secrets.
+        disk.defaults.env.retain(|(name, _)| code.is_none() || ["PATH", "LANG"].contains(&name.as_str()));
+        Ok(Some(Seed { disk, named, code: code.map(Into::into), derived: None }))
     }
 
     /// Finds the best disk for a sandbox. The first use of a share code by an account copies the snapshot.
