@@ -87,16 +87,18 @@ impl Control {
     pub(super) async fn meter(
         &self,
         transaction: &mut Transaction,
-        before: State,
+        before: super::Before,
         sandbox: &Sandbox,
     ) -> Result<bool> {
         let at = now().as_millisecond();
-        let query = match (before == State::Ready, sandbox.state == State::Ready) {
+        // One whose host has come back ran on meanwhile.
+        let ran_since = before.stranded_since.map(|since| since.as_millisecond().min(at));
+        let query = match (before.state == State::Ready, sandbox.state == State::Ready) {
             (false, true) => sqlx::query(
                 "INSERT INTO stretches (began_at, owner, creator, token, size, name, sandbox, ended_at) \
                  VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
             )
-            .bind(at - milliseconds_with_machine(sandbox))
+            .bind(ran_since.unwrap_or_else(|| at - milliseconds_with_machine(sandbox)))
             .bind(&sandbox.owner)
             .bind(&sandbox.sharing.creator_login)
             .bind(&sandbox.sharing.key)

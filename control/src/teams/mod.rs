@@ -53,20 +53,28 @@ pub(crate) struct Before {
     state: State,
     degraded: bool,
     has_memory: bool,
+    /// When its lost host was last seen.
+    stranded_since: Option<jiff::Timestamp>,
     /// It was interrupted by its host, so going on is no start.
     returning: bool,
 }
 
 impl Before {
     /// A new sandbox is started as a stopped one is.
-    pub(crate) const NOTHING: Self =
-        Self { state: State::Archived, degraded: false, has_memory: false, returning: false };
+    pub(crate) const NOTHING: Self = Self {
+        state: State::Archived,
+        degraded: false,
+        has_memory: false,
+        stranded_since: None,
+        returning: false,
+    };
 
     pub(crate) fn of(sandbox: &Sandbox) -> Self {
         Self {
             state: sandbox.state,
             degraded: sandbox.save_error.is_some(),
             has_memory: sandbox.memory.is_some(),
+            stranded_since: sandbox.stranded.as_ref().map(|lost| lost.since),
             returning: false,
         }
     }
@@ -104,7 +112,7 @@ impl Control {
             self.check_start(transaction, sandbox).await?;
         }
         Ok(Aftermath {
-            metered: self.meter(transaction, before.state, sandbox).await?,
+            metered: self.meter(transaction, before, sandbox).await?,
             queued: webhooks::queue_events(transaction, before, sandbox).await?,
         })
     }

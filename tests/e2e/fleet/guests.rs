@@ -86,6 +86,7 @@ fn two_hosts_share_their_sandboxes_and_lose_no_disk() {
     a_host_that_is_cut_off_from_the_database_loses_only_what_was_moved(&site, a, b);
     a_host_that_is_cut_off_from_the_bucket_keeps_its_sandboxes(&site, a, b);
     a_killed_host_loses_its_sandboxes_and_nothing_that_they_had_flushed(&site, a, b);
+    memory_of_another_format_is_left_for_the_disk(&site, a);
 
     for name in ["x", "y"] {
         b.ok(&["delete", name, "--yes"]);
@@ -234,6 +235,9 @@ fn a_host_that_is_cut_off_from_the_database_loses_only_what_was_moved(site: &Sit
     a.cable.mend();
     b.until_state("y", "idle");
     assert_eq!(b.life_of("y"), life);
+    let unmetered =
+        "SELECT MAX(ended_at) FILTER (WHERE ended_at < 9e18) < MAX(began_at) FROM stretches WHERE name = 'y'";
+    assert_eq!(site.database.sql(unmetered), "f");
     assert_eq!(b.rescued(site, "sha1sum --quiet -c sum && cat f"), "unsaved");
     assert!(a.holders(&old_machine).is_empty());
     assert_eq!((a.sh("x", "cat f"), &a.info("x")["host"]), ("moved".into(), &json!(b.id)));
@@ -267,4 +271,17 @@ fn a_killed_host_loses_its_sandboxes_and_nothing_that_they_had_flushed(site: &Si
     assert_eq!(a.sh("y", "cat f"), "flushed");
     assert_eq!(a.rescued(site, "cat f"), "flushed");
     assert_eq!(b.sh("x", "cat f"), "kept");
+}
+
+fn memory_of_another_format_is_left_for_the_disk(site: &Site, host: &Member) {
+    let life = host.life_of("x");
+    host.ok(&["pause", "x"]);
+    let other = "record::jsonb->'memory' || jsonb_build_object('id', 'other', 'root', record::jsonb->'root')";
+    site.database.sql(&format!(
+        "UPDATE sandboxes SET record = jsonb_set(record::jsonb, '{{memory}}', {other}) WHERE name = 'x'"
+    ));
+    let said = text(&host.run(&["resume", "x"]).stderr);
+    assert!(said.contains("from its disk alone") && said.contains("format version"), "{said}");
+    assert_ne!(host.life_of("x"), life);
+    assert_eq!(host.sh("x", "cat f"), "kept");
 }
