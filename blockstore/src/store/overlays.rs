@@ -25,6 +25,19 @@ pub(super) struct Overlays {
     pub(super) open: Mutex<HashMap<String, Weak<Handle>>>,
 }
 
+fn layers_in(folder: &Path) -> Result<HashMap<String, Vec<u64>>> {
+    let mut layers = HashMap::<String, Vec<u64>>::new();
+    for name in names_in(folder)? {
+        if let Some((volume, Ok(layer))) =
+            name.rsplit_once('.').map(|(volume, layer)| (volume, layer.parse()))
+        {
+            layers.entry(volume.into()).or_default().push(layer);
+        }
+    }
+    layers.values_mut().for_each(|layers| layers.sort_unstable());
+    Ok(layers)
+}
+
 /// All but the first two methods block.
 impl Overlays {
     pub(super) fn volumes(&self) -> Vec<String> {
@@ -38,15 +51,7 @@ impl Overlays {
     }
 
     pub(super) fn open(path: PathBuf, files: Files) -> Result<Self> {
-        let mut layers = HashMap::<String, Vec<u64>>::new();
-        for name in names_in(&path)? {
-            if let Some((volume, Ok(layer))) =
-                name.rsplit_once('.').map(|(volume, layer)| (volume, layer.parse()))
-            {
-                layers.entry(volume.into()).or_default().push(layer);
-            }
-        }
-        layers.values_mut().for_each(|layers| layers.sort_unstable());
+        let layers = layers_in(&path)?;
         let folder = File::open(&path).map_err(Error::file("opening", &path))?;
         let overlays = Self { path, folder, files, layers: Mutex::new(layers), open: Mutex::default() };
         // A killed daemon may have left a removal that is not durable yet.
@@ -91,16 +96,23 @@ impl Overlays {
     }
 
     /// Moves every layer to a folder beside this one, where nothing looks for it. No volume may be open.
-    pub(super) fn move_to(&self, aside: &Path) -> Result<()> {
-        let all = std::mem::take(&mut *self.layers.lock());
-        for (volume, layers) in &all {
-            std::fs::create_dir_all(aside).map_err(Error::file("making", aside))?;
-            for path in layers.iter().map(|&layer| self.path(volume, layer)) {
-                let moved = std::fs::rename(&path, aside.join(path.file_name().unwrap_or_default()));
-                moved.map_err(Error::file("setting aside", &path))?;
-            }
-            tracing::warn!(disk = volume, to = %aside.display(), "set aside writes from before a restore");
+    pub(super) fn set_aside(&self, aside: &Path) -> Result<()> {
+        self.move_all(&self.path, aside)
+    }
+
+    /// Undoes that, if it was done.
+    pub(super) fn take_back(&self, aside: &Path) -> Result<()> {
+        if aside.exists() { self.move_all(aside, &self.path) } else { Ok(()) }
+    }
+
+    fn move_all(&self, from: &Path, to: &Path) -> Result<()> {
+        for name in names_in(from)? {
+            let moved =
+                std::fs::create_dir_all(to).and_then(|()| std::fs::rename(from.join(&name), to.join(&name)));
+            moved.map_err(Error::file("moving an overlay to", to))?;
+            tracing::warn!(overlay = name, to = %to.display(), "the database is another one than before");
         }
+        *self.layers.lock() = layers_in(&self.path)?;
         self.sync_names().map_err(Error::file("syncing", &self.path))
     }
 

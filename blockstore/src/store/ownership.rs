@@ -121,10 +121,13 @@ impl Store {
         }
         let store = self.clone();
         blocking(move || {
+            let aside = |identity: &str| path.with_file_name(format!("before-restore-{identity}"));
             if let Some(former) = former {
-                store.0.overlays.move_to(&path.with_file_name(format!("before-restore-{former}")))?;
+                store.0.overlays.set_aside(&aside(&former))?;
                 std::fs::remove_file(&path).map_err(Error::file("removing", &path))?;
             }
+            // The other catalog may have been named by mistake.
+            store.0.overlays.take_back(&aside(&identity))?;
             publish(&path, &format::encode(CATALOG_MAGIC, &identity)).map_err(Error::file("writing", &path))
         })
         .await

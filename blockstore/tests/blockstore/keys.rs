@@ -59,6 +59,8 @@ async fn a_restore_elsewhere_makes_a_host_set_its_unsaved_writes_aside() {
     guest.write(0, &noise(2, BLOCK)).await;
     drop((volume, guest));
     assert!(matches!(Store::open(home.config.clone(), fresh()).await, Err(Error::NotOwner(_))));
+    let mistaken = config(home.folder.path(), Faulty::remote().1);
+    assert_eq!(Store::open(mistaken, fresh()).await.unwrap().volumes(), [""; 0]);
     home.restart().await;
     assert_eq!(home.store.volumes(), ["disk"]);
 
