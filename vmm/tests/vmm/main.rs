@@ -73,6 +73,12 @@ fn a_template_starts_machines_that_idle_shrink_and_tell_how_they_ended() {
         let _volume = bench.start(&machine).await;
         let pages = machine.working_set().await.unwrap();
         assert!(!pages.read.is_empty() && !pages.written.is_empty());
+        let resident_mib = || proc_number(&machine, "status", "RssAnon:") >> 10;
+        let before = resident_mib();
+        shell(&machine, "head -c 128M /dev/zero > /dev/shm/fill").await;
+        assert!(resident_mib() > before + 100);
+        shell(&machine, "rm /dev/shm/fill").await;
+        until("freed memory is back with the host", async || resident_mib() < before + 64).await;
         let wake_ups = || proc_number(&machine, "status", "voluntary_ctxt_switches:");
         until("the main thread sleeps undisturbed", async || {
             let before = wake_ups();
@@ -80,12 +86,6 @@ fn a_template_starts_machines_that_idle_shrink_and_tell_how_they_ended() {
             wake_ups() == before
         })
         .await;
-        let resident_mib = || proc_number(&machine, "status", "RssAnon:") >> 10;
-        let before = resident_mib();
-        shell(&machine, "head -c 128M /dev/zero > /dev/shm/fill").await;
-        assert!(resident_mib() > before + 100);
-        shell(&machine, "rm /dev/shm/fill").await;
-        until("freed memory is back with the host", async || resident_mib() < before + 64).await;
         machine.kill().await;
 
         let panic = Exit::Crashed("a kernel panic".into());

@@ -27,7 +27,7 @@ pub(super) use services::waits_for_services;
 
 use super::channel::{Channel, poll};
 use super::commands::{Commands, check_variables};
-use super::failure::{Result, invalid, log};
+use super::failure::{Context, Result, invalid, log};
 use super::lock;
 use crate::protocol::{Command, Environment, Failure, FailureKind, Identity, Phase, Ready, Start, frame};
 use balloon::Balloon;
@@ -255,7 +255,14 @@ impl Machine {
         if let Some((first_end, deadline)) = head_start {
             let _ = first_end.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         }
-        if let Some(startup) = startup {
+        let Some(startup) = startup else {
+            self.services_up.announce();
+            return log(self.balloon.begin_soon());
+        };
+        std::thread::scope(|scope| {
+            // Services may never finish starting.
+            let balloon = std::thread::Builder::new().spawn_scoped(scope, || log(self.balloon.begin_soon()));
+            log(balloon.context("starting a thread"));
             // A file's time comes from a clock that lags by up to a tick.
             services::remove_stale_locks(
                 started_at.unwrap_or(SystemTime::UNIX_EPOCH) - Duration::from_millis(20),
@@ -263,9 +270,8 @@ impl Machine {
             log(identity::ensure_host_key(commands, &lock(&self.key_owner)));
             log(containers::arrange_return());
             log(self.first_process.order(Order::BecomeInit).and_then(|()| startup.follow()));
-        }
-        self.services_up.announce();
-        log(self.balloon.begin_soon());
+            self.services_up.announce();
+        });
     }
 
     /// Says whether this is a copy, for which [`finish_refresh`](Self::finish_refresh) remains to be done.
