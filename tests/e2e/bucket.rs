@@ -152,7 +152,10 @@ fn a_guest_is_safe_from_a_bucket_that_misbehaves() {
     let host = host_on(&bucket, &settings, &[]);
     let sandbox = host.minimal();
     let before = bucket.list("packs");
-    sandbox.sh("head -c 8M /dev/urandom > data");
+    // In one write, so that no save puts part of it in another pack.
+    sandbox.sh(
+        "head -c 8M /dev/urandom >/dev/shm/data; dd if=/dev/shm/data of=data bs=8M oflag=direct status=none",
+    );
     let hash = sandbox.sh(HASH);
     sandbox.stop();
     let new = bucket.list("packs").into_iter().filter(|pack| !before.contains(pack));

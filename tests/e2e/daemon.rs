@@ -86,7 +86,7 @@ fn a_changed_disk_is_saved_on_time_and_stopping_the_daemon_saves_the_rest() {
     always_on.sh("echo unsynced > f");
     host.ok(&["daemon", "stop"]);
     assert_contains!(host.fails(1, &["daemon", "status"]), "no daemon");
-    assert!(host.holders("*").is_empty());
+    eventually("nothing holds the home", || host.holders("*").is_empty());
 
     let output = host.run(&["resume", &sandbox.id]);
     let notices = text(&output.stderr).lines().filter(|line| line.contains("emulated host, about")).count();

@@ -73,8 +73,7 @@ fn secrets_reach_the_guest_and_neither_its_disk_nor_the_database_nor_the_log() {
     let patterns = format!("-e {MARK} -e {} -e {DOCKER_LOGIN} -e on-the-2-disk", hex::encode(MARK));
     let search = |paths: &str| host.shell(&format!("LC_ALL=C grep -raohF {patterns} {paths} | sort -u"));
     assert_eq!(search("home/slipway.db* home/daemon.log home/consoles home/bucket/records"), "");
-    let snapshots = host.json(&["snapshot", "ls", &sandbox.id]);
-    host.ok(&["disk", "export", snapshots[0]["id"].as_str().unwrap(), "with-secrets.raw"]);
+    host.ok(&["disk", "export", &crate::history::newest(&sandbox), "with-secrets.raw"]);
     // The export is sparse, and tar passes over its holes.
     assert_eq!(search("<(tar --remove-files -cSf - with-secrets.raw)"), "on-the-2-disk");
     host.ok(&["snapshot", "rm", "with-secrets"]);

@@ -20,8 +20,10 @@ fn a_timeout_kills_descendants_that_left_the_session() {
 fn the_agent_outlives_a_guest_that_runs_out_of_memory_or_processes() {
     let host = shared();
     let sandbox = host.minimal();
-    // Reserving the memory takes no time, where filling it would.
-    sandbox.root("echo 1000 > /proc/sys/vm/nr_hugepages");
+    // Reserving the memory takes no time, where filling it would. What is left is enough for a shell.
+    sandbox.root(
+        "aside=/proc/sys/vm/nr_hugepages; echo 1000 >$aside; read -r all <$aside; echo $((all - 16)) >$aside",
+    );
     host.fails(137, &["exec", &sandbox.id, "--", "tail", "/dev/zero"]);
     sandbox.root("echo 0 > /proc/sys/vm/nr_hugepages");
     assert_eq!(sandbox.sh("cat /proc/self/oom_score_adj /proc/$PPID/oom_score_adj"), "0\n-1000");

@@ -100,6 +100,7 @@ fn a_full_host_disk_loses_nothing_and_leaves_stop_and_delete_working() {
 
     // The reserve pays for a stop, with writes that are still in the guest's memory.
     write("first");
+    sandbox.verb("wait", &["--for", "hydrated"]);
     fill(&host.home);
     sandbox.stop();
     mount("remount,size=2g", &host.home);
@@ -124,6 +125,7 @@ fn a_full_host_disk_loses_nothing_and_leaves_stop_and_delete_working() {
         assert!(host.run(&["exec", &sandbox.id, "--", "cat", name]).stdout == noise(name, 2 << 20), "{name}");
     }
 
+    sandbox.verb("wait", &["--for", "hydrated"]);
     let _ = fs::remove_file(host.home.join("store/reserve"));
     fill(&host.home);
     sandbox.verb("delete", &["--yes"]);

@@ -177,6 +177,9 @@ fn a_database_that_is_away_shows_in_doctor_readiness_and_the_metrics() {
     let host = Host::with_env("", &[("SLIPWAY_HYPERVISOR", "none"), ("SLIPWAY_DATABASE", &database.url())]);
     assert_contains!(diagnosis(&host, "database"), "ok | PostgreSQL 1");
     let monitor = host.ok(&["token", "create", "--action", "monitor"]);
+    // A daemon forgets the keys that it trusts when it begins to listen for news.
+    let renewed = "SELECT COUNT(*) FROM hosts WHERE seen_at > joined_at + lease / 8";
+    eventually("its lease has been renewed", || database.sql(renewed) == "1");
     let healthy = || get(&host, "/daemon/metrics", Some(&monitor)).1;
     assert_contains!(healthy(), "slipway_healthy{check=\"database\"} 1");
     let trusted = Instant::now();

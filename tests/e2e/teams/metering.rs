@@ -66,7 +66,9 @@ fn a_teams_sandbox_is_shared_metered_announced_and_stopped_when_the_money_ends()
     let data =
         json!({"sandbox": {"id": id, "name": "=cost"}, "previousState": "provisioning", "state": "ready"});
     assert_eq!(serde_json::from_str::<Value>(&taken.body).unwrap()["data"], data);
-    assert_contains!(ada.json(&["webhook", "ls"])[1]["lastError"].to_string(), "has not opened");
+    eventually("the refusal is noted", || {
+        ada.json(&["webhook", "ls"])[1]["lastError"].to_string().contains("has not opened")
+    });
     assert!(unopened.heard().is_empty());
 
     // A teammate sees a private sandbox, and uses it once it is shared, under any wallet.

@@ -80,6 +80,8 @@ impl Server {
     fn psql(&self, user: &str, database: &str, statements: &str) -> Output {
         let mut psql = Command::new(self.programs.join("psql"));
         psql.env_clear().args(["-XAtq", "-c", statements, &self.url(user, self.address, database)]);
+        // The server's default is one that a daemon must not rely on, and would fail beside a daemon's writes.
+        psql.env("PGOPTIONS", r"-c default_transaction_isolation=read\ committed");
         psql.stdin(Stdio::null()).output().unwrap()
     }
 
