@@ -34,7 +34,24 @@ fn a_policy_binds_connections_and_lookups_and_changes_while_the_sandbox_runs() {
     assert!(connects(&fork, "allowed.test", web));
     assert_ne!(fork.info()["ip"], sandbox.info()["ip"]);
 
+    for (range, reaches) in [("198.19.0.0/31", true), ("198.19.0.2/31", false)] {
+        sandbox.verb("network", &["--allow", range]);
+        assert_eq!(connects(&sandbox, "198.19.0.1", web), reaches, "{range}");
+    }
+
     sandbox.verb("network", &["open"]);
+    let datagrams = &WORLD.datagrams;
+    let ask = format!(
+        "exec 3<>/dev/udp/host.slipway.internal/{}; echo ping >&3; head -n1 <&3",
+        datagrams.local_addr().unwrap().port()
+    );
+    std::thread::scope(|scope| {
+        let answer = scope.spawn(|| sandbox.sh(&ask));
+        let mut heard = [0; 5];
+        datagrams.set_read_timeout(Some(std::time::Duration::from_secs(300))).unwrap();
+        datagrams.send_to(b"pong\n", datagrams.recv_from(&mut heard).unwrap().1).unwrap();
+        assert_eq!((&heard, answer.join().unwrap().as_str()), (b"ping\n", "pong"));
+    });
     let (closed, closed_port) = listen();
     assert!(!connects(&sandbox, "host.slipway.internal", closed_port));
     closed.set_nonblocking(true).unwrap();

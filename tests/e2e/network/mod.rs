@@ -38,6 +38,8 @@ struct World {
     spare: TcpListener,
     /// Another, which takes whatever it is sent and counts it in [`SUNK`].
     sink_port: u16,
+    /// And one for UDP.
+    datagrams: UdpSocket,
 }
 
 static WORLD: LazyLock<World> = LazyLock::new(World::start);
@@ -76,12 +78,15 @@ impl World {
                 SUNK.fetch_add(stream.read(&mut bytes).ok().filter(|&read| read > 0)?, Relaxed);
             }
         });
+        let datagrams = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let udp_port = datagrams.local_addr().unwrap().port();
         host.configure(&format!(
             r#"ca_file = "authority.pem"
             unsaved_limit = "{UNSAVED_MIB}M"
             [network]
             dns = ["127.0.0.1:{}"]
-            open = ["127.0.0.1:{web_port}", "127.0.0.1:{spare_port}", "127.0.0.1:{sink_port}", "127.0.0.1:{hosting_port}"]
+            open = ["127.0.0.1:{web_port}", "127.0.0.1:{spare_port}", "127.0.0.1:{sink_port}", "127.0.0.1:{hosting_port}",
+                "127.0.0.1:{udp_port}"]
             closed = ["0.0.0.0/2", "64.0.0.0/3", "96.0.0.0/4", "112.0.0.0/5", "120.0.0.0/6", "124.0.0.0/7", "126.0.0.0/8", "128.0.0.0/1"]
             [hosting]
             domain = "sandboxes.test"
@@ -90,7 +95,7 @@ impl World {
             key = "site.key""#,
             name_server(GATEWAY)
         ));
-        let world = Self { host, site, web_port, spare, sink_port };
+        let world = Self { host, site, web_port, spare, sink_port, datagrams };
         world.sh(&format!("cd home; {CERTIFICATES}"));
         world
     }
