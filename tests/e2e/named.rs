@@ -127,6 +127,11 @@ fn a_share_code_gives_another_account_the_disk_and_nothing_else() {
 
     assert_contains!(other(&["new", "--from", "gift"]), "there is no named snapshot");
     assert_contains!(other(&["snapshot", "files", "gift"]), "there is no snapshot");
+    host.ok(&["account", "wallet", "other", "--balance", "0"]);
+    assert_contains!(other(&["new", "--from", &code]), "the wallet is empty");
+    let shown: Value = serde_json::from_str(&other(&["account", "show", "--json"])).unwrap();
+    assert_eq!(shown["standing"]["storedBytes"], 0);
+    host.ok(&["account", "wallet", "other", "--unlimited"]);
     assert_contains!(other(&["new", "--from", &code, "--name", "copy"]), "bx_");
     assert_eq!(other(&["exec", "copy", "--", "sh", "-c", "cat f; echo $SECRET"]), "shared");
     other(&["stop", "copy"]);

@@ -107,6 +107,10 @@ impl Control {
             (None, _) => None,
         };
         let Some(named) = named else { return Ok(None) };
+        if code.is_some() {
+            // The copy is charged to this account, so a start that will be refused must not make one.
+            self.standing(caller).await?.check_start()?;
+        }
         let mut disk = named.whole()?.clone();
         // An image's variables are not on its disk, and may be its owner's secrets.
         disk.defaults.env.retain(|(name, _)| code.is_none() || ["PATH", "LANG"].contains(&name.as_str()));
