@@ -8,6 +8,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -91,14 +92,17 @@ impl Control {
         sandbox: &Sandbox,
     ) -> Result<bool> {
         let at = now().as_millisecond();
-        // One whose host has come back ran on meanwhile.
-        let ran_since = before.stranded_since.map(|since| since.as_millisecond().min(at));
         let query = match (before.state == State::Ready, sandbox.state == State::Ready) {
             (false, true) => sqlx::query(
                 "INSERT INTO stretches (began_at, owner, creator, token, size, name, sandbox, ended_at) \
                  VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
             )
-            .bind(ran_since.unwrap_or_else(|| at - milliseconds_with_machine(sandbox)))
+            .bind(match before.stranded_since {
+                Some(lost) => {
+                    self.ran_on_since(transaction, sandbox, lost).await?.map_or(at, |since| since.min(at))
+                }
+                None => at - milliseconds_with_machine(sandbox),
+            })
             .bind(&sandbox.owner)
             .bind(&sandbox.sharing.creator_login)
             .bind(&sandbox.sharing.key)
@@ -118,6 +122,23 @@ impl Control {
         };
         query.bind(&sandbox.name).bind(&sandbox.id).bind(OPEN).execute(&mut **transaction).await?;
         Ok(true)
+    }
+
+    /// For a host that has come back: where the meter stopped, if the guest is still running. Nobody knows when one
+    /// that is not came to its end.
+    async fn ran_on_since(
+        &self,
+        transaction: &mut Transaction,
+        sandbox: &Sandbox,
+        lost: Timestamp,
+    ) -> Result<Option<i64>> {
+        let guest = self.slot(&sandbox.id).and_then(|slot| slot.read(|held| held.guest.clone()));
+        if guest.is_none_or(|guest| guest.machine.exited().now_or_never().is_some()) {
+            return Ok(None);
+        }
+        let last = sqlx::query_scalar("SELECT MAX(ended_at) FROM stretches WHERE sandbox = $1");
+        let last: Option<i64> = last.bind(&sandbox.id).fetch_one(&mut **transaction).await?;
+        Ok(last.max(Some(lost.as_millisecond())))
     }
 
     /// Call it before taking up what an earlier daemon left.

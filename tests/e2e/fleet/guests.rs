@@ -263,12 +263,16 @@ fn a_killed_host_loses_its_sandboxes_and_nothing_that_they_had_flushed(site: &Si
     }
     b.crash();
     a.until_state("x", "error");
+    let lost = site.database.sql("SELECT (extract(epoch FROM now()) * 1000)::bigint");
     a.ok(&["recover", "x"]);
     assert_eq!((a.sh("x", "cat f"), &a.info("x")["host"]), ("kept".into(), &json!(a.id)));
 
     b.ok(&["daemon", "start"]);
     eventually("the always-on one is back", || a.run(&["exec", "y", "--", "true"]).status.success());
     assert_eq!(a.sh("y", "cat f"), "flushed");
+    let billed =
+        format!("SELECT COUNT(*) FROM stretches WHERE name = 'y' AND {lost} BETWEEN began_at AND ended_at");
+    assert_eq!(site.database.sql(&billed), "0");
     assert_eq!(a.rescued(site, "cat f"), "flushed");
     assert_eq!(b.sh("x", "cat f"), "kept");
 }
