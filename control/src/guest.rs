@@ -9,8 +9,8 @@ use crate::{Error, Result};
 
 /// For a boot, a start or the growth of a file system, on a crowded emulated host.
 pub(crate) const START_LIMIT: Duration = Duration::from_secs(300);
-/// A VMM pauses in milliseconds, unless it is hung.
-const PAUSE_LIMIT: Duration = Duration::from_secs(30);
+/// A VMM pauses and resumes in milliseconds, unless it is hung.
+pub(crate) const PAUSE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Guest {

@@ -111,7 +111,11 @@ impl Control {
                 .read(|held| Some((held.guest.clone()?, held.base.clone())))
                 .ok_or_else(|| not_running(&slot.record()))?;
             // The guest must not stand still while an earlier save uploads.
-            let turn = volume.turn().await;
+            let turn = tokio::select! {
+                turn = volume.turn() => turn,
+                // That save may be waiting for a hung machine, which only a stop can end.
+                () = slot.until_record(|now| now.state != State::Ready) => return Err(not_running(&record)),
+            };
             let held = guest.hold().await;
             guest.pause().await.inspect_err(|_| drop(guest.machine.resume()))?;
             let taken = tokio::try_join!(Instant::in_turn(turn, epoch), Capture::take(&guest.machine, base));

@@ -10,7 +10,7 @@ use slipway_vmm::Exit;
 
 use super::Runner;
 use crate::admission::PRESSURE;
-use crate::guest::Guest;
+use crate::guest::{Guest, PAUSE_LIMIT};
 use crate::memory_image::Capture;
 use crate::save::{Instant, Reason};
 use crate::{Error, Hypervisor, Result, Sandbox, Stop, describe};
@@ -70,7 +70,7 @@ impl Runner {
         }
         // One that is stopped for filling the host's memory must not fill more between attempts.
         if let Some(guest) = self.guest().filter(|_| stop.reason != PRESSURE)
-            && guest.machine.resume().await.is_ok()
+            && let Ok(Ok(())) = tokio::time::timeout(PAUSE_LIMIT, guest.machine.resume()).await
         {
             self.slot.set(|held| held.guest = Some(guest));
         }
@@ -177,7 +177,10 @@ impl Runner {
             frozen = guest.ask("freeze its file system", FREEZE_LIMIT, |agent| agent.freeze()) => frozen,
             () = gone_quiet(volume) => Err(Error::Silent { task: "answer", seconds: QUIET_LIMIT.as_secs() }),
             () = self.control.memory_runs_out(), if stop.reason == PRESSURE => Err(Error::Insatiable),
-            () = out_of_space(volume) => return Err(Error::HostFull),
+            () = out_of_space(volume) => match stop.forced {
+                true => Err(Error::HostFull),
+                false => return Err(Error::HostFull),
+            },
         };
         let paused = guest.pause_or_kill().await;
         match frozen {
