@@ -113,11 +113,11 @@ impl Store {
     pub(super) async fn disown_former_overlays(&self) -> Result<()> {
         let (path, identity) = (self.0.config.folder.join("catalog"), self.identity().await?);
         let former: Option<String> = read_mark(CATALOG_MAGIC, &path)?;
-        match &former {
-            Some(former) if *former == identity => return Ok(()),
+        let is_marked = former.as_ref() == Some(&identity);
+        let former = former.filter(|_| !is_marked);
+        if former.is_some() {
             // Not for a database that was named by mistake while the bucket is away.
-            Some(_) => self.verify_owner().await?,
-            None => {}
+            self.verify_owner().await?;
         }
         let store = self.clone();
         blocking(move || {
@@ -126,9 +126,12 @@ impl Store {
                 store.0.overlays.set_aside(&aside(&former))?;
                 std::fs::remove_file(&path).map_err(Error::file("removing", &path))?;
             }
-            // The other catalog may have been named by mistake.
-            store.0.overlays.take_back(&aside(&identity))?;
-            publish(&path, &format::encode(CATALOG_MAGIC, &identity)).map_err(Error::file("writing", &path))
+            if !is_marked {
+                publish(&path, &format::encode(CATALOG_MAGIC, &identity))
+                    .map_err(Error::file("writing", &path))?;
+            }
+            // The other catalog may have been named by mistake, by a start that was then cut short.
+            store.0.overlays.take_back(&aside(&identity))
         })
         .await
     }

@@ -64,12 +64,21 @@ async fn a_restore_elsewhere_makes_a_host_set_its_unsaved_writes_aside() {
     home.restart().await;
     assert_eq!(home.store.volumes(), ["disk"]);
 
+    // The same mistake, by a start that was killed once it had moved the layer.
+    let is_aside = |path: &std::path::PathBuf| path.to_str().unwrap().contains("/before-restore-");
+    let entries = std::fs::read_dir(&home.config.folder).unwrap();
+    let aside = entries.map(|entry| entry.unwrap().path()).find(is_aside).unwrap();
+    for layer in std::fs::read_dir(home.config.folder.join("overlays")).unwrap().map(Result::unwrap) {
+        std::fs::rename(layer.path(), aside.join(layer.file_name())).unwrap();
+    }
+    home.restart().await;
+    assert_eq!(home.store.volumes(), ["disk"]);
+
     let elsewhere = tempfile::tempdir().unwrap();
     home.catalog = fresh();
     Store::restore(config(elsewhere.path(), home.config.bucket.clone()), home.catalog.clone()).await.unwrap();
     home.restart().await;
     assert_eq!(home.store.volumes(), [""; 0]);
-    let is_aside = |path: &std::path::PathBuf| path.to_str().unwrap().contains("/before-restore-");
     let aside = home.files("store").into_iter().find(is_aside).unwrap();
     assert!(contains(&std::fs::read(aside).unwrap(), &noise(2, BLOCK)));
 
