@@ -25,13 +25,13 @@ fn cargo_install_from_git_gives_a_program_that_runs_a_sandbox() {
     succeed(
         Command::new("cp")
             .arg("-a")
-            .args([".fingerprint", "build", "deps"].map(|part| built.join(part)))
+            .args([".fingerprint", "build", "deps", "embedded"].map(|part| built.join(part)))
             .arg(build.join("release")),
     );
     let mut install = Command::new(env!("CARGO"));
     install.args(["install", "--locked", "--git", &format!("file://{}", checkout.display()), "slipway"]);
     // Optimising slipway's own crates a second time would only make the test longer.
-    for package in ["api", "cli", "control", "vmm", "net", "images", "emulated-host"] {
+    for package in ["api", "cli", "control", "blockstore", "ext4", "vmm", "net", "images", "emulated-host"] {
         install.args(["--config", &format!("profile.release.package.slipway-{package}.opt-level=0")]);
     }
     succeed(install.arg("--root").arg(&root).arg("--target-dir").arg(&build));
