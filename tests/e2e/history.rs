@@ -81,6 +81,32 @@ fn snapshots_are_listed_pulled_and_compared_without_a_machine() {
 }
 
 #[test]
+fn a_hostile_file_system_is_refused_and_the_daemon_carries_on() {
+    let host = Host::storage("");
+    let tool =
+        |program, args: &[&str]| assert!(host.program(program, args).output().unwrap().status.success());
+    std::fs::create_dir_all(host.folder.join("tree/a/b")).unwrap();
+    std::fs::write(host.folder.join("tree/a/f"), "sound").unwrap();
+    let snapshot_after = |name, damage| {
+        tool("mke2fs", &["-qt", "ext4", "-d", "tree", name, "8M"]);
+        tool("debugfs", &["-wR", damage, name]);
+        host.ok(&["disk", "import", name, name]);
+        host.ok(&["disk", "snapshot", name])
+    };
+    let sound = snapshot_after("sound", "stats");
+    let daemon = host.daemon_pid();
+
+    let endless = snapshot_after("endless", "ln /a /a/b/up");
+    for verb in [&["files", &endless, "-r"][..], &["diff", &sound, &endless], &["pull", &endless, "/", "out"]]
+    {
+        assert_contains!(host.fails(1, &[&["snapshot"], verb].concat()), "in two places, or in itself");
+    }
+    let huge = snapshot_after("huge", "sif /a/f size 0x10000000000");
+    assert_contains!(host.fails(1, &["snapshot", "pull", &huge, "/a/f", "f"]), "larger than the whole disk");
+    assert_eq!((pull(&host, &sound, "/a/f"), host.daemon_pid()), ("sound".into(), daemon));
+}
+
+#[test]
 fn a_rollback_can_be_undone_and_a_fork_can_start_from_the_past() {
     let host = shared();
     let sandbox = host.minimal();

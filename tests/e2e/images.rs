@@ -50,6 +50,19 @@ fn a_pulled_image_runs_with_its_own_user_folder_and_variables() {
 }
 
 #[test]
+fn an_oci_layout_and_the_output_of_docker_save_run_alike() {
+    let (host, image) = (shared(), Image::on(busybox(), "amd64"));
+    for (name, archive) in [("laid-out", image.layout()), ("docker-saved", image.docker_save())] {
+        let imported = host.run_with_input(&["image", "import", name, "-"], &archive.bytes());
+        assert_eq!(text(&imported.stdout), name, "{}", text(&imported.stderr));
+        let line = "busybox id -u; pwd; echo $A; busybox cat /kept/file";
+        let run = [&["run", "--image", name, "--disk", "1G"], &SIZE[..], &["--", "sh", "-c", line]];
+        assert_eq!(host.ok(&run.concat()), "7\n/srv/app\nb=c\nupper");
+        host.ok(&["image", "rm", name]);
+    }
+}
+
+#[test]
 fn a_root_tar_keeps_its_owners_and_a_reused_name_means_the_new_image() {
     let host = shared();
     for edition in ["first", "second"] {

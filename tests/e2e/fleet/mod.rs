@@ -199,11 +199,12 @@ fn what_a_dead_host_had_yet_to_deliver_is_sent_by_another() {
     let settings = format!("{SHORT_LEASE}\n[network]\nopen = ['127.0.0.1:{}']", receiver.port);
     let (a, _heir) = (site.storage(&settings), site.storage(&settings));
     a.ok(&["webhook", "create", &format!("http://127.0.0.1:{}/", receiver.port)]);
-    a.kill_daemon();
+    // Nothing wakes a host for this row, so it is still there at the kill.
     site.database.sql(
         "INSERT INTO deliveries (id, webhook, event, body, attempts, due_at) \
          SELECT 'queued', id, 'sandbox.error', '{}', 0, 0 FROM webhooks",
     );
+    a.kill_daemon();
     assert_eq!(receiver.wait_for("sandbox.error", 200).headers["x-ascii-delivery"], "queued");
 }
 

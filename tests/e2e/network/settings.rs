@@ -146,3 +146,19 @@ fn builds_pulls_and_the_bucket_obey_one_set_of_settings() {
         assert_contains!(proxied, request.split('/').next().unwrap());
     }
 }
+
+#[test]
+fn a_guest_reaches_a_public_address_through_the_proxy_with_no_variables() {
+    if rerun_isolated() {
+        return;
+    }
+    let (listener, port) = listen();
+    serve(listener, |mut stream| stream.write_all(b"from beyond the proxy\n").ok());
+    let (proxy, proxied) = proxy_to(port);
+    let host = Host::new(&format!(
+        "spares = 0\nproxy = 'http://me:secret@127.0.0.1:{proxy}'\n[network]\ndns = ['127.0.0.1:{}']",
+        name_server([11, 0, 0, 1])
+    ));
+    assert_eq!(host.minimal().sh("head -n1 </dev/tcp/public.sandboxes.test/80"), "from beyond the proxy");
+    assert_eq!(*proxied.lock().unwrap(), ["11.0.0.1"]);
+}
