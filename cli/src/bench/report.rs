@@ -136,8 +136,20 @@ pub(super) struct Series {
     unit: String,
     /// In the order in which they were taken.
     pub(super) samples: Vec<f64>,
+    /// The group that took each of them.
+    groups: Vec<String>,
     failures: Vec<String>,
     starts: Vec<StartReport>,
+}
+
+impl Series {
+    /// The samples that took turns with those of `other`, or all if none did. A host's speed drifts from one group
+    /// to the next, which a ratio must not include.
+    fn beside(&self, other: &Self) -> Vec<f64> {
+        let shared = self.samples.iter().zip(&self.groups).filter(|(_, group)| other.groups.contains(group));
+        let shared: Vec<f64> = shared.map(|(sample, _)| *sample).collect();
+        if shared.is_empty() { self.samples.clone() } else { shared }
+    }
 }
 
 /// By nearest rank. `None` unless enough samples lie beyond it for it to be more than the maximum.
@@ -153,6 +165,8 @@ pub(super) fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
 struct Ratio {
     row: Row,
     against: Row,
+    /// Of the samples that are compared: `row`'s, then those of `against`.
+    medians: [f64; 2],
     p50: f64,
     p95: Option<f64>,
 }
@@ -171,6 +185,9 @@ pub(super) struct Report {
     ratios: Vec<Ratio>,
     /// Groups that broke off, and why.
     pub(super) unfinished: Vec<String>,
+    /// The one that is being measured.
+    #[serde(skip)]
+    pub(super) group: String,
 }
 
 pub(super) fn cpu() -> String {
@@ -198,6 +215,7 @@ impl Report {
             series: BTreeMap::new(),
             ratios: Vec::new(),
             unfinished: Vec::new(),
+            group: String::new(),
         }
     }
 
@@ -210,7 +228,10 @@ impl Report {
         let series =
             self.series.entry(row).or_insert_with(|| Series { unit: row.unit().into(), ..Series::default() });
         match sample {
-            Ok(sample) => series.samples.push(sample),
+            Ok(sample) => {
+                series.samples.push(sample);
+                series.groups.push(self.group.clone());
+            }
             Err(why) => series.failures.push(why),
         }
     }
@@ -223,12 +244,17 @@ impl Report {
         percentile(&self.series.get(&row)?.samples, percent)
     }
 
+    fn ratio(&self, row: Row, against: Row) -> Option<Ratio> {
+        let (ours, theirs) = (self.series.get(&row)?, self.series.get(&against)?);
+        let (ours, theirs) = (ours.beside(theirs), theirs.beside(ours));
+        let both = |percent| Some([percentile(&ours, percent)?, percentile(&theirs, percent)?]);
+        let (medians, times) = (both(50)?, |[ours, theirs]: [f64; 2]| theirs / ours);
+        Some(Ratio { row, against, medians, p50: times(medians), p95: both(95).map(times) })
+    }
+
     pub(super) fn concluded(mut self) -> Self {
         let compare = |row: Row, rivals: &[Row]| {
-            let medians = rivals.iter().filter_map(|&rival| Some((rival, self.at(rival, 50)?)));
-            let (against, _) = medians.min_by(|a, b| a.1.total_cmp(&b.1))?;
-            let ratio = |percent| Some(self.at(against, percent)? / self.at(row, percent)?);
-            Some(Ratio { row, against, p50: ratio(50)?, p95: ratio(95) })
+            rivals.iter().filter_map(|&rival| self.ratio(row, rival)).min_by(|a, b| a.p50.total_cmp(&b.p50))
         };
         let ratios = self
             .series
@@ -269,7 +295,14 @@ impl Report {
         });
         let times = |ratio: Option<f64>| ratio.map_or("-".into(), |ratio| format!("{ratio:.2}x"));
         let ratios = self.ratios.iter().map(|one| {
-            [one.row.label().into(), one.against.label().into(), times(Some(one.p50)), times(one.p95)]
+            let medians = format!("{:.1} against {:.1}", one.medians[0], one.medians[1]);
+            [
+                one.row.label().into(),
+                one.against.label().into(),
+                times(Some(one.p50)),
+                times(one.p95),
+                medians,
+            ]
         });
         let phases = self.series.iter().filter(|(_, series)| !series.starts.is_empty());
         let phases = phases.map(|(row, series)| [row.label().into(), median_phases(&series.starts)]);
@@ -282,7 +315,7 @@ impl Report {
         let sections = [
             self.conditions().join("\n"),
             section(["", "", "p50", "p90", "p95", "p99", "samples", "failed"], figures),
-            section(["times better", "than", "p50", "p95"], ratios),
+            section(["times better", "than", "p50", "p95", "medians, where they took turns"], ratios),
             section(["before the command", "median ms in each phase"], phases),
             problems.join("\n"),
         ];
@@ -314,7 +347,19 @@ fn median_phases(starts: &[StartReport]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::percentile;
+    use super::{Series, percentile};
+
+    #[test]
+    fn a_ratio_compares_the_samples_that_took_turns() {
+        let series = |taken: &[(f64, &str)]| {
+            let (samples, groups) = taken.iter().map(|&(sample, group)| (sample, group.to_owned())).unzip();
+            Series { samples, groups, ..Series::default() }
+        };
+        let create = series(&[(1.0, "create"), (2.0, "size"), (3.0, "size")]);
+        assert_eq!(create.beside(&series(&[(4.0, "create"), (5.0, "named")])), [1.0]);
+        assert_eq!(create.beside(&series(&[(6.0, "size")])), [2.0, 3.0]);
+        assert_eq!(create.beside(&series(&[(7.0, "resume")])), [1.0, 2.0, 3.0]);
+    }
 
     #[test]
     fn a_percentile_is_given_only_when_there_are_samples_beyond_it() {

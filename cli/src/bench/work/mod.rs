@@ -140,7 +140,9 @@ async fn end(vms: impl IntoIterator<Item = Vm>) -> Result<()> {
 impl Work {
     async fn all(&self) -> Result<()> {
         for &group in &self.plan.groups {
-            self.progress.borrow_mut().show(&format!("measuring: {group:?}").to_lowercase(), 0);
+            let name = format!("{group:?}").to_lowercase();
+            self.progress.borrow_mut().show(&format!("measuring: {name}"), 0);
+            self.report.borrow_mut().group = name;
             let outcome = match group {
                 Group::Create => self.create().await,
                 Group::Named => self.named().await,
