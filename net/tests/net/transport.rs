@@ -61,7 +61,13 @@ fn lost_frames_are_sent_again() {
         guest.loss.store(15, Relaxed);
         thread::scope(|scope| {
             for _ in 0..8 {
-                scope.spawn(|| assert_round_trip(&guest.connect(server).unwrap(), 400_000, Duration::ZERO));
+                scope.spawn(|| {
+                    let stream = guest.connect(server).unwrap();
+                    // A run of losses doubles the kernel's wait to send again, up to two minutes.
+                    stream.set_read_timeout(Some(10 * PATIENCE)).unwrap();
+                    stream.set_write_timeout(Some(10 * PATIENCE)).unwrap();
+                    assert_round_trip(&stream, 400_000, Duration::ZERO);
+                });
             }
         });
     });
